@@ -6,8 +6,9 @@ Pass the path of an .npz file with weights, means and covariances to add a scene
 import argparse
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 import mixred_jax as mr
@@ -38,6 +39,9 @@ def scene(kind: str, n: int, seed: int = 0) -> tuple[np.ndarray, ...]:
 
 
 def peak_gigabytes() -> float:
+    """Of the accelerator if there is one, and else of the whole process."""
+    if jax.default_backend() != "cpu":
+        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"] / 1e9
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
@@ -49,10 +53,14 @@ def speed_rows(baseline: float) -> Iterator[tuple]:
         yield f"{n:,} → {n // 10:,}", *times, f"{peak_gigabytes():.2f} GB"
 
 
-def cost_ratios(mixture: mr.Mixture, sizes: list[int]) -> Iterator[str]:
-    tree = mr.merge_tree(mixture)  # one exact descent serves every size
-    for size in sizes:
-        yield f"{mr.reduce_large(mixture, size).cost / tree.cut(size).cost:.3f}"
+def print_costs(scenes: dict[str, Sequence[np.ndarray]], sizes: list[int]) -> None:
+    # As one batch, since the exact descent of one mixture leaves most of the hardware idle.
+    mixtures = on_device([np.stack(parts) for parts in zip(*scenes.values(), strict=True)])
+    tree = mr.merge_tree(mixtures)  # one exact descent serves every size
+    ratios = np.transpose([mr.reduce_large(mixtures, m).cost / tree.cut(m).cost for m in sizes])
+    header = [f"Cost over exact, from {mixtures.slots:,}", *(f"to {size:,}" for size in sizes)]
+    rows = zip(scenes, ratios, strict=True)
+    print_table(header, ([name, *(f"{ratio:.3f}" for ratio in row)] for name, row in rows))
 
 
 def main() -> None:
@@ -62,17 +70,13 @@ def main() -> None:
     print_machine()
     baseline = timed(runnalls_c.reduce, *random_arrays(1, 2000, 3), 100)[1]
     print(f"Float32, d = 3. The C baseline takes {duration(baseline)} for 2000 → 100.\n")
-    header = ["Reduction", "Time", "In baseline times", "Compiling", "Peak memory of the process"]
+    header = ["Reduction", "Time", "In baseline times", "Compiling", "Peak memory"]
     print_table(header, speed_rows(baseline))
 
-    n, sizes = 16_384, [8192, 1365]
-    header = [f"Cost over exact, from {n:,}", *(f"to {size:,}" for size in sizes)]
-    print_table(header, ([k, *cost_ratios(on_device(scene(k, n)), sizes)] for k in KINDS))
+    print_costs({kind: scene(kind, 16_384) for kind in KINDS}, [8192, 1365])
     if path:
-        mixture = on_device([np.load(path)[name] for name in ("weights", "means", "covariances")])
-        n, size = mixture.slots, mixture.slots // 12
-        header = [f"Cost over exact, from {n:,}", f"to {size:,}"]
-        print_table(header, [["your scene", *cost_ratios(mixture, [size])]])
+        parts = [np.load(path)[name] for name in ("weights", "means", "covariances")]
+        print_costs({"your scene": parts}, [len(parts[0]) // 12])
 
 
 if __name__ == "__main__":

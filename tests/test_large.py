@@ -11,6 +11,7 @@ import mixred_jax as mr
 from bench.large import scene
 from mixred_jax.numerics.device import planning_for
 from mixred_jax.numerics.partition import compact_blocks
+from mixred_jax.reduction import large, rounds
 from tests.support import (
     arrays,
     gaussian_kl,
@@ -71,6 +72,80 @@ def reductions(size, verb=mr.reduce_large):
 @pytest.mark.exhaustive
 def test_cost_is_within_five_percent_of_exact(name, size):
     assert reductions(size)[name].cost < 1.05 * reductions(size, mr.reduce)[name].cost
+
+
+@pytest.mark.exhaustive
+def test_cost_is_within_five_percent_where_no_split_suits():
+    crowded = gaussian_mixture(*(x.astype("float32") for x in scene("crowded", 16_384)))
+    exact = 296.46  # what `reduce` gives
+    assert mr.reduce_large(crowded, 8192).cost < 1.05 * exact
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """For 640 components to take ten blocks. Ten of the real size take minutes under ISE."""
+    for name, value in {"BLOCK": 64, "_STEPS": 40, "EXACT": 128}.items():
+        monkeypatch.setattr(rounds, name, value)
+    monkeypatch.setattr(large, "EXACT", 128)
+
+
+def squared_error(mean_p, cov_p, mean_q, cov_q):
+    def likeness(gap, covariance):
+        distance = np.einsum("ni,nij,nj->n", gap, np.linalg.inv(covariance), gap)
+        return np.exp(-distance / 2) / np.sqrt(np.linalg.det(2 * np.pi * covariance))
+
+    gap = mean_p - mean_q
+    own = likeness(0 * gap, 2 * cov_p) + likeness(0 * gap, 2 * cov_q)
+    return own - 2 * likeness(gap, cov_p + cov_q)
+
+
+def squared_wasserstein(mean_p, cov_p, mean_q, cov_q):
+    cross = np.sqrt(np.linalg.eigvals(cov_p @ cov_q).real).sum(-1)
+    return ((mean_p - mean_q) ** 2).sum(-1) + np.trace(cov_p + cov_q, 0, 1, 2) - 2 * cross
+
+
+def reverse_kl(mean_p, cov_p, mean_q, cov_q):
+    return gaussian_kl(mean_q, cov_q, mean_p, cov_p)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("divergence", "oracle"),
+    [
+        (mr.ReverseKL(), reverse_kl),
+        (mr.SquaredWasserstein(), squared_wasserstein),
+        (mr.ISE(), squared_error),
+    ],
+)
+@pytest.mark.usefixtures("small_blocks")
+def test_other_divergences(divergence, oracle):
+    n, size = 640, 160
+    scenes = [scene(kind, n) for kind in ("uniform", "heavy-tailed", "clustered", "uniform")]
+    weights, means, covariances = map(np.stack, zip(*scenes, strict=True))
+    means, covariances = means[..., :2], covariances[..., :2, :2]
+    weights[0, ::9] = 0
+    means[3], covariances[3] = means[3] * 5e-6, covariances[3] * 1e-12  # tiny, and far apart
+    mixtures = gaussian_mixture(*(x.astype("float32") for x in (weights, means, covariances)))
+    results = jax.device_get(mr.reduce_large(mixtures, size, divergence))
+    exact = mr.reduce(mixtures, size, divergence)
+    assert (results.ok & results.converged).all()
+    assert (results.cost < 1.05 * exact.cost).all()
+
+    rng = np.random.default_rng(0)
+    for k, labels in enumerate(results.labels):
+        np.testing.assert_array_equal(labels < 0, weights[k] == 0)
+        labels, w, *members = (x[labels >= 0] for x in (labels, *(x[k] for x in arrays(mixtures))))
+        mass, mean, covariance = (x[k] for x in arrays(results.mixture))
+        assert len(set(labels)) == results.size[k] == size
+        np.testing.assert_allclose(mass, np.bincount(labels, w), rtol=1e-5)
+        costs = np.bincount(labels, w * oracle(*members, mean[labels], covariance[labels]))
+        np.testing.assert_allclose(results.cost[k], costs.sum(), rtol=1e-4)
+        # Each output is a barycenter: a small move of it, either way, raises its group's cost.
+        root, step = np.linalg.cholesky(covariance), rng.normal(size=(size, 2, 3))
+        for move in (0.01 * root @ step, -0.01 * root @ step):
+            moved = mean + move[..., 2], (root + move[..., :2]) @ (root + move[..., :2]).mT
+            rival = np.bincount(labels, w * oracle(*members, *(x[labels] for x in moved)))
+            assert (rival > costs * (1 - 1e-5)).all()
 
 
 def test_cost_on_splats():
@@ -177,6 +252,17 @@ def test_a_product_under_a_users_divergence_in_the_accelerators_plan():
     assert len(set(zip(group, labels, strict=True))) == len(set(labels)) == size
     expected = np.bincount(labels, rates) / np.bincount(labels)
     np.testing.assert_allclose(result.mixture.components.factors[1].rate, expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("small_blocks")
+def test_the_accelerators_plan_takes_a_batch_at_once_and_chooses_the_same():
+    weights, means, covariances = random_arrays(0, (4, 640), 2)
+    weights[1, ::3], weights[2, 110:], weights[3] = 0, 0, 0
+    mixtures = gaussian_mixture(weights, means, covariances)
+    with planning_for("gpu"):
+        result = mr.reduce_large(mixtures, 100)
+    np.testing.assert_array_equal(result.labels, mr.reduce_large(mixtures, 100).labels)
 
 
 @pytest.mark.parametrize("count", [1, 8, 61, 96])

@@ -9,7 +9,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .device import fenced, moved
+from .device import fenced, moved, on_cpu
 from .elementary import bits, ratio
 from .lanes import first, greatest, running_total, slots, total
 
@@ -39,16 +39,19 @@ def lowest(values: Array, count: Array, start: Array) -> Array:
     keys = fenced(lambda x: jnp.where(x < 0, x ^ limits.max, x))(raw)  # in the floats' order
 
     def below(bar: Array) -> Array:
-        return _run_total(total((keys < bar).astype(jnp.int32)), start)
+        return _run_total(total((keys < bar[..., None, :]).astype(jnp.int32), -2), start)
 
     def raise_bar(_: Array, search: tuple[Array, Array]) -> tuple[Array, Array]:
         bar, stride = search
-        higher = bar + stride  # the first stride wraps round, from the least integer to zero
-        return jnp.where(below(higher) < count, higher, bar), lax.shift_right_logical(stride, one)
+        higher = bar + stride * multiples  # the first strides wrap round, from the least integer
+        bar = greatest(jnp.where(below(higher) < count, higher, bar))
+        return bar, lax.shift_right_logical(stride, digit * one)
 
-    one = jnp.ones((), raw.dtype)
-    search = jnp.full_like(keys[0], limits.min), limits.min * one
-    bar, _ = lax.fori_loop(0, limits.bits, raise_bar, search)
+    # The bits of the bar that one pass finds. An accelerator has width to spare, but not launches.
+    digit, one = 1 if on_cpu() else 4, jnp.ones((), raw.dtype)
+    multiples = jnp.arange(1, 2**digit, dtype=raw.dtype)[:, None]
+    search = jnp.full_like(keys[0], limits.min), one << (limits.bits - digit)
+    bar, _ = lax.fori_loop(0, limits.bits // digit, raise_bar, search)
     tied = keys == bar
     return (keys < bar) | (tied & (_count_before(tied, start) < count - below(bar)))
 
@@ -89,7 +92,7 @@ def compact_blocks(points: Array, count: Array, size: int, share: Array) -> Arra
     place = jnp.arange(size, dtype=jnp.int32)[:, None] + size * block
     used = -(-count // size)
     # One level more than even halves would take leaves room for uneven ones.
-    levels = 33 - lax.clz(used - 1)
+    levels = 33 - lax.clz(jnp.maximum(used - 1, 0))
 
     @moved
     def project(rows: Array, order: Array, origin: Array, direction: Array) -> Array:

@@ -17,7 +17,7 @@ from ..divergences import Divergence, SquaredWasserstein
 from ..divergences.base import Weighted
 from ..families.coordinates import coordinates, euclidean_coordinates
 from ..numerics.batching import choose, lane_count
-from ..numerics.device import moved
+from ..numerics.device import moved, on_cpu
 from ..numerics.groups import Groups
 from ..numerics.lanes import expand, greatest, pick, running_total, slots, total
 from ..numerics.partition import compact_blocks, lowest
@@ -33,6 +33,9 @@ _STEPS = 160  # how far each block descends, since some have many more cheap mer
 _OF_LIVE = 0.4  # a round merges at most this share of the components,
 _OF_REMAINING = 0.5  # and this share of the merges that remain to be made,
 _HASTE = 0.002  # unless making them all adds no more than this share to the cost
+_LEAKY = 0.1  # blocks are poor if they hid this many cheaper merges for each one that was made,
+_WARY = 0.3  # and then the last rounds make only this share of the merges that remain
+_BUSY = 512  # blocks, which give an accelerator more work than launching its kernels takes
 _GOLDEN = (5**0.5 - 1) / 2
 _CAPACITY_RATIO = 3
 _LEAST_CAPACITY = 64  # blocks
@@ -48,6 +51,8 @@ class _Pool(NamedTuple):
     cost: Array
     log_unit: Array | float  # of all costs, which could otherwise leave the float range
     rounds: Array
+    bar: Array  # the price of the last round's dearest merge
+    merges: Array  # how many that round made
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,9 @@ def search(
     def each(weights: Array, components: Any) -> Array:
         weights = packed(rule, weights, components)[0].weight  # near 1, so no cost underflows
         mixtures = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), Weighted(weights, components))
-        return lax.map(functools.partial(_search_one, rule, divergence, size), mixtures).T
+        one, (n, count) = functools.partial(_search_one, rule, divergence, size), weights.shape
+        together = not on_cpu() and count > 1 and n < _BUSY * BLOCK
+        return (jax.vmap(one)(mixtures) if together else lax.map(one, mixtures)).T
 
     return choose(each, len(weights) * rule.numbers * weights.dtype.itemsize, weights, components)
 
@@ -89,7 +96,9 @@ def search(
 def _search_one(rule: MergeRule, divergence: Divergence, size: int, mixture: Weighted) -> Array:
     n, live = len(mixture.weight), mixture.weight > 0
     footprint = descent_effort(rule, BLOCK).numbers * mixture.weight.dtype.itemsize
-    lanes = lane_count(math.ceil(n / BLOCK), footprint)
+    blocks = math.ceil(n / BLOCK)
+    # An accelerator could hold all the blocks, but only whole chunks are skipped as they empty.
+    lanes = lane_count(math.ceil(blocks / (1 if on_cpu() else max(blocks // _BUSY, 1))), footprint)
     capacity = math.ceil(n / (BLOCK * lanes)) * BLOCK * lanes
 
     rank = running_total(live.astype(jnp.int32))
@@ -97,8 +106,8 @@ def _search_one(rule: MergeRule, divergence: Divergence, size: int, mixture: Wei
     source = jnp.zeros_like(rank, shape=capacity).at[jnp.where(live, owner, capacity)]
     members = _gather(mixture, source.set(slots(rank), mode="drop"))
     log_unit = rule.log_unit(rule.pack(*expand(mixture, -1)))
-    no_cost = jnp.zeros_like(members.weight[0])
-    pool = _Pool(members, count, owner, no_cost, log_unit, jnp.zeros_like(count))
+    no_cost, none = jnp.zeros_like(members.weight[0]), jnp.zeros_like(count)
+    pool = _Pool(members, count, owner, no_cost, log_unit, none, no_cost, none)
     pool = lax.while_loop(
         lambda pool: pool.size > max(size, EXACT),
         functools.partial(_round, rule, divergence, size, lanes),
@@ -144,21 +153,35 @@ def _neighbourhoods(pool: _Pool, divergence: Divergence) -> Array:
     return lax.switch(fitting, [functools.partial(among, capacity) for capacity in capacities])
 
 
-def _cheapest(history: History, pool: _Pool, size: int) -> Array:
-    """Which of the merges ``[steps, blocks]`` to make: those below a cost common to all blocks."""
+def _pace(price: Array, pool: _Pool, remaining: Array) -> Array:
+    """The share of the remaining merges that a round makes.
+
+    Merges below the last round's bar are those that its boundaries hid. Where they are many, as in
+    high dimensions, more and smaller rounds give each pair more chances to meet. That matters most
+    near the end, since a pair that is missed early tends to end in one group all the same. The
+    first round knows nothing yet, and is wary too.
+    """
+    hidden = total(total((price < pool.bar).astype(jnp.int32)))
+    wary = jnp.maximum(_WARY, _OF_REMAINING * remaining / pool.size)
+    return jnp.where(hidden < _LEAKY * pool.merges, _OF_REMAINING, wary)
+
+
+def _cheapest(history: History, pool: _Pool, size: int) -> tuple[Array, Array]:
+    """Which of the merges ``[steps, blocks]`` to make, and the bar common to all blocks."""
     # A merge builds on the earlier ones of its block, so it ranks behind them.
     price = lax.associative_scan(jnp.maximum, history.cost)
     price = jnp.where(history.kept == history.gone, jnp.inf, jnp.nan_to_num(price))
     remaining = pool.size - size
     most = (_OF_LIVE * pool.size).astype(jnp.int32)
-    counts = jnp.minimum(jnp.stack([jnp.ceil(_OF_REMAINING * remaining), remaining]), most)
+    paced = jnp.ceil(_pace(price, pool, remaining) * remaining)
+    counts = jnp.minimum(jnp.stack([paced, remaining]), most)
     one_run = jnp.zeros_like(history.kept[0])
     some, rest = lax.map(lambda count: lowest(price, count, one_run), counts.astype(jnp.int32))
 
     # What lies above the bar might be replaced by cheaper merges across today's boundaries.
     bar = greatest(greatest(jnp.where(some, price, 0)))
     at_stake = total(total(jnp.where(rest & ~some, price - bar, 0)))
-    return jnp.where((remaining <= most) & (at_stake <= _HASTE * pool.cost), rest, some)
+    return jnp.where((remaining <= most) & (at_stake <= _HASTE * pool.cost), rest, some), bar
 
 
 def _round(rule: MergeRule, divergence: Divergence, size: int, lanes: int, pool: _Pool) -> _Pool:
@@ -178,7 +201,7 @@ def _round(rule: MergeRule, divergence: Divergence, size: int, lanes: int, pool:
     idle = jnp.zeros_like(order[:_STEPS])
     history = History(idle, idle, idle.astype(pool.cost.dtype))
     history = lax.fori_loop(jnp.int32(0), chunks, descend_chunk, history)
-    made = _cheapest(history, pool, size)
+    made, bar = _cheapest(history, pool, size)
     history = History(jnp.where(made, history.kept, history.gone), history.gone, history.cost)
 
     def merge_chunk(chunk: Array, carry: tuple) -> tuple:
@@ -199,4 +222,5 @@ def _round(rule: MergeRule, divergence: Divergence, size: int, lanes: int, pool:
     start = pool.members, jnp.zeros_like(pool.size), jnp.zeros_like(order, shape=capacity)
     members, count, moves = lax.fori_loop(jnp.int32(0), chunks, merge_chunk, start)
     cost = pool.cost + total(total(jnp.where(made, history.cost, 0)))
-    return _Pool(members, count, moves[pool.owner], cost, pool.log_unit, pool.rounds + 1)
+    owner, merges = moves[pool.owner], pool.size - count
+    return _Pool(members, count, owner, cost, pool.log_unit, pool.rounds + 1, bar, merges)
