@@ -149,9 +149,31 @@ def test_each_device_of_a_mesh_finds_its_own_optimum_and_gradient(inside_shard_m
         return result.mixture.components.rate.sum(), result.mixture.components.rate[:, 0]
 
     run, rates = jax.grad(best_rates, has_aux=True), np.arange(1.0, 9).reshape(4, 2)
-    with jax.set_mesh(jax.make_mesh((4,), ("batch",))):
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"))):
         run = jax.shard_map(run, out_specs=jax.P("batch")) if inside_shard_map else run
         gradient, best = quick(run)(jax.device_put(rates, jax.P("batch")))
     assert best.sharding.spec == jax.P("batch")
     assert_allclose(best, rates @ [0.25, 0.75], rtol=1e-5)
     assert_allclose(gradient, np.tile([0.25, 0.75], (4, 1)), rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_the_loss_of_a_closed_form_is_that_of_the_result_beside_a_point_mass():
+    mixture = gaussian_mixture([1.0, 1.0, 0.01], [[1.0], [3.0], [9.0]], [[[1.0]], [[1.0]], [[0.0]]])
+    result = quick(lambda a: mr.optimize(a, rough_start(), mr.NISE()))(mixture)
+    assert_allclose(result.loss, mr.mixture_divergence(mixture, result.mixture, mr.NISE()), 1e-9)
+    assert result.loss < mr.mixture_divergence(mixture, rough_start().normalized, mr.NISE())
+
+
+@pytest.mark.exhaustive
+def test_the_least_ise_has_the_gradient_of_the_ise_at_the_optimum():
+    def least(a):
+        result = mr.optimize(a, rough_start(), mr.ISE())
+        return result.loss, result.mixture
+
+    def at(a, b):
+        return mr.mixture_divergence(a, mr.Mixture(b.weights / b.mass * a.mass, b.components))
+
+    found, best = quick(jax.grad(least, has_aux=True))(crouse())
+    for actual, expected in zip(arrays(found), arrays(jax.grad(at)(crouse(), best)), strict=True):
+        assert_allclose(actual, expected, atol=1e-8)

@@ -10,6 +10,7 @@ from ..divergences.base import Weighted, require_divergence
 from ..divergences.likeness import Likeness
 from ..divergences.overlap import log_likeness
 from ..divergences.pairs import all_pairs
+from ..families import Family
 from ..families.screening import Screened
 from ..families.verbs import apply
 from ..mixture import Mixture, require_mixture
@@ -28,8 +29,12 @@ def log_mixture_likeness(a: Weighted, b: Weighted) -> Array:
 
 def _mixture_divergence(a: Screened, b: Screened, divergence: Likeness) -> Array:
     first, second = Weighted(a.weights, a.floored), Weighted(b.weights, b.floored)
-    pairs = (first, first), (first, second), (second, second)
-    aa, ab, bb = (log_mixture_likeness(*pair) for pair in pairs)
+    return between_mixtures(first, second, log_mixture_likeness(first, first), divergence)
+
+
+def between_mixtures(a: Weighted, b: Weighted, aa: Array, divergence: Likeness) -> Array:
+    """`mixture_divergence` in lanes, given the log of the likeness of ``a`` with itself."""
+    ab, bb = log_mixture_likeness(a, b), log_mixture_likeness(b, b)
     # An empty mixture stands in as one so light that it adds nothing to the other's likeness.
     empty_a, empty_b = aa == -jnp.inf, bb == -jnp.inf
     faint = jnp.where(empty_a & empty_b, 0, jnp.maximum(aa, bb)) - 800
@@ -37,6 +42,16 @@ def _mixture_divergence(a: Screened, b: Screened, divergence: Likeness) -> Array
         jnp.where(empty_a, faint, aa), ab, jnp.where(empty_b, faint, bb)
     )
     return jnp.where(empty_a & empty_b, 0, value)
+
+
+def require_closed_form(divergence: Divergence, components: Family) -> None:
+    require_divergence(divergence, components, merging=False)
+    if not isinstance(divergence, Likeness):
+        raise ValueError(
+            f"{type(divergence).__name__} has no closed form between mixtures; ISE, NISE, TSL, "
+            "CauchySchwarz and JensenRenyi have. Use estimate_divergence for the KL and Chernoff "
+            "families, or transport for an upper bound."
+        )
 
 
 def mixture_divergence(a: Mixture, b: Mixture, divergence: Divergence = ISE()) -> Array:
@@ -54,13 +69,7 @@ def mixture_divergence(a: Mixture, b: Mixture, divergence: Divergence = ISE()) -
     """
     require_mixture(a, "first argument")
     require_mixture(b, "second argument")
-    require_divergence(divergence, a.components, merging=False)
-    if not isinstance(divergence, Likeness):
-        raise ValueError(
-            f"{type(divergence).__name__} has no closed form between mixtures; ISE, NISE, TSL, "
-            "CauchySchwarz and JensenRenyi have. Use estimate_divergence for the KL and Chernoff "
-            "families, or transport for an upper bound."
-        )
+    require_closed_form(divergence, a.components)
     n, numbers = a.slots + b.slots, a.components.numbers
     effort = Effort(n * n * numbers, 10 * n * n * numbers)
     return apply(

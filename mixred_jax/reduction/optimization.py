@@ -11,15 +11,21 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from ..compare.closed_form import mixture_divergence
+from ..compare.closed_form import (
+    between_mixtures,
+    log_mixture_likeness,
+    mixture_divergence,
+    require_closed_form,
+)
 from ..compare.transport import can_receive, rescaled
 from ..divergences import Divergence
+from ..divergences.base import Weighted
 from ..families.operations import constrained, unconstrained
 from ..families.screening import Result, Screened, poison
 from ..families.verbs import apply
 from ..mixture import Mixture, require_mixture
 from ..numerics.dispatch import Effort
-from ..numerics.lanes import flip, select, take
+from ..numerics.lanes import expand, flip, select, take
 from ..numerics.meshes import batch_sharding, on_each_device
 from ..numerics.optimizers import minimize
 from .clusters import live_first
@@ -46,6 +52,7 @@ class _Problem(Result):
     mixture: Mixture
     start: Mixture
     origin: Any  # the start's components with their floor, from which coordinates are measured
+    target: Any  # for a closed form: the floored mixture, and the log of its likeness with itself
 
 
 def optimize(
@@ -92,12 +99,16 @@ def optimize(
         )
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"The optimizer must be such as optax.adam(0.05), not {optimizer!r}.")
+    if is_closed_form := isinstance(loss, Divergence):
+        require_closed_form(loss, mixture.components)
     numbers = (mixture.slots + start.slots) * mixture.components.numbers
+    numbers *= mixture.slots if is_closed_form else 1
     problem = apply(
         _prepare,
         {"mixture": mixture.parts, "start": start.parts},
         effort=Effort(4 * numbers, 20 * numbers),
         refusal=lambda _: "the start has no component of positive weight",
+        is_closed_form=is_closed_form,
     )
     if tolerance is None:
         tolerance = 1e-7 if problem.start.weights.dtype == jnp.float64 else 1e-4
@@ -106,14 +117,16 @@ def optimize(
     return _optimize(problem, loss, optimizer or _LBFGS, jnp.asarray(tolerance), steps, sharding)
 
 
-def _prepare(mixture: Screened, start: Screened) -> _Problem:
+def _prepare(mixture: Screened, start: Screened, is_closed_form: bool) -> _Problem:
     parts = rescaled(start.weights, mixture.weights), start.components, start.floored
     weights, components, floored = take(parts, live_first(start.weights > 0)[1])
     ok = mixture.ok & can_receive(mixture, start)
+    target = Weighted(mixture.weights, mixture.floored)
     return _Problem(
         Mixture.unchecked(mixture.weights, mixture.components),
         Mixture.unchecked(weights, components),
         floored,
+        (target, log_mixture_likeness(target, target)) if is_closed_form else None,
         ok=ok,
         converged=ok,
     )
@@ -147,19 +160,30 @@ def _optimize_one(
         weights = rescaled(weights, mixture.weights)
         return Mixture.unchecked(weights, flip(constrained(origin, x.components)))
 
+    def objective(x: _Coordinates) -> Array:
+        if problem.target is None:
+            return _evaluate(loss, mixture, candidate(x))
+        # The original's own likeness, which takes all but m / n of the work, is known already.
+        (a, aa), b = expand(flip((problem.target, Weighted(*candidate(x).parts))), -1)
+        with jax.default_matmul_precision("highest"):
+            return between_mixtures(a, b, aa, loss)[0]
+
     zero = _Coordinates(jnp.zeros_like(shares), unconstrained(origin))
     # A transport cost has a kink in the weights wherever they balance, as those of a reduction do.
     kinked = _Coordinates(shares > 0, jax.tree.map(lambda x: jnp.zeros_like(x, bool), zero[1]))
-    best = minimize(
-        lambda x: _evaluate(loss, mixture, candidate(x)), zero, kinked, optimizer, tolerance, steps
-    )
+    best = minimize(objective, zero, kinked, optimizer, tolerance, steps)
     found = Optimized(candidate(best.point), best.value, ok=problem.ok, converged=best.converged)
 
     # The coordinates' origin is the start only up to rounding, and with a floor if it is singular.
-    first = _evaluate(loss, *lax.stop_gradient((mixture, start)))
-    unmoved = dataclasses.replace(found, mixture=start, loss=first)
-    better = (found.loss < first) | (jnp.isnan(first) & ~jnp.isnan(found.loss))
-    values = select(better, *lax.stop_gradient((found, unmoved)))
+    original, (moved, unmoved) = lax.stop_gradient((mixture, (found.mixture, start)))
+    if problem.target is None:
+        last, first = found.loss, _evaluate(loss, original, unmoved)
+    else:  # the search kept one floor, while `mixture_divergence` takes it from both mixtures
+        both = jax.tree.map(lambda *x: jnp.stack(x), moved, unmoved)
+        last, first = mixture_divergence(original, both, loss)
+    better = (last < first) | (jnp.isnan(first) & ~jnp.isnan(last))
+    chosen, value = select(better, (moved, last), (unmoved, first))
+    values = dataclasses.replace(found, mixture=chosen, loss=lax.stop_gradient(value))
     return poison(_with_slope_of(values, found), problem.ok)
 
 
@@ -173,8 +197,6 @@ _with_slope_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _evaluate(loss: Any, mixture: Mixture, candidate: Mixture) -> Array:
-    if isinstance(loss, Divergence):
-        return mixture_divergence(mixture, candidate, loss)
     result = loss(mixture, candidate)
     value = jnp.asarray(getattr(result, "cost", getattr(result, "value", result)))
     if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
