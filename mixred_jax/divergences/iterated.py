@@ -24,6 +24,7 @@ from ..numerics.batching import found
 from ..numerics.elementary import epsilon, weighted
 from ..numerics.fixed_point import Limits
 from ..numerics.groups import Groups
+from ..numerics.iteration import while_loop
 from ..numerics.lanes import select, slots
 from .base import Centers, LaneDivergence
 
@@ -161,7 +162,7 @@ def _best_of(problem: Problem, start: Any, until: Limits, restarts: Restarts) ->
     zero = jnp.zeros_like(groups.mass)
     count = zero.astype(jnp.int32).min()
     first = Centers(start, zero == 0), zero, start, groups.weights, count, count + _TRYING
-    best = lax.while_loop(lambda carry: carry[-1] != _DONE, attempt, first)[0]
+    best = while_loop(lambda carry: carry[-1] != _DONE, attempt, first)[0]
     return Centers(best.components, best.converged | (groups.mass == 0))
 
 

@@ -17,6 +17,7 @@ from ..numerics.batching import found
 from ..numerics.cholesky import factorize
 from ..numerics.elementary import epsilon, ratio
 from ..numerics.fixed_point import Solution
+from ..numerics.iteration import while_loop
 from ..numerics.lanes import greatest, select, slots, total
 from ..numerics.linalg import diagonal, diagonal_matrix, matvec, outer, symmetrized, transpose
 
@@ -102,7 +103,7 @@ def _step(slopes: Slopes, point: _Iterate) -> _Iterate:
 
     running = _is_open(point)
     longest = _TO_BOUNDARY / jnp.maximum(greatest(-change), _TO_BOUNDARY)
-    length, *_ = lax.while_loop(
+    length, *_ = while_loop(
         lambda c: c[1].any() & (c[2] < _MOST_HALVINGS), halve, (longest, running, jnp.int32(0))
     )
     new = _moved(weights, length * change)
@@ -148,7 +149,7 @@ def maximize(slopes: Callable[[Array, Any], Array], parameters: Any, present: Ar
     even = present.astype(dtype) / total(present.astype(dtype))
     barrier = _aim(even, first := at(even))
     start = _Iterate(even, first, ratio(_PROGRESS * barrier, even), barrier)
-    end, _ = lax.while_loop(
+    end, _ = while_loop(
         lambda c: _is_open(c[0]).any() & (c[1] < _MOST_STEPS),
         lambda c: (_step(at, c[0]), c[1] + 1),
         (start, jnp.int32(0)),

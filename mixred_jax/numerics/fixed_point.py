@@ -13,6 +13,7 @@ from jax import Array, lax
 from .batching import found
 from .device import fenced
 from .elementary import epsilon
+from .iteration import while_loop
 from .lanes import greatest, over_events, select
 
 _PATIENCE = 5  # steps without progress, after which what is left of the change is rounding
@@ -72,7 +73,7 @@ def iterate(
 
     zero = jnp.zeros_like(over_events(greatest, start, rank))
     first = start, zero + jnp.inf, zero.astype(jnp.int32), zero.astype(jnp.int32), jnp.int32(0)
-    last = lax.while_loop(lambda c: (c[3] == 0).any() & (c[4] < limits.steps), body, first)
+    last = while_loop(lambda c: (c[3] == 0).any() & (c[4] < limits.steps), body, first)
     return Solution(last[0], last[3] == 1)
 
 
@@ -109,7 +110,7 @@ def with_derivative(step: Callable[[Any], Any], point: Any, rank: int, steps: in
             term = jax.tree.map(jnp.subtract, carry[1], apply(carry[1]))
             return jax.tree.map(jnp.add, carry[0], term), term, carry[2] + 1
 
-        return lax.while_loop(unfinished, add_term, (b, b, jnp.int32(0)))[0]
+        return while_loop(unfinished, add_term, (b, b, jnp.int32(0)))[0]
 
     return implicit(residual, point, neumann)
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .elementary import epsilon, ratio
+from .iteration import while_loop
 from .lanes import greatest, total
 
 _DIRECTIONS = 32  # the latest ones, against which each new one is made orthogonal
@@ -50,5 +51,5 @@ def solve(apply: Callable[[Array], Array], right: Array) -> Array:
 
     zero, none = jnp.zeros_like(right), jnp.zeros_like(right, shape=(count, *right.shape))
     start: tuple[Array, ...] = zero, ratio(right, unit), none, none, zero[0], jnp.int32(0)
-    last = lax.while_loop(lambda c: unfinished(c[1]).any() & (c[-1] < _MOST_STEPS), step, start)
+    last = while_loop(lambda c: unfinished(c[1]).any() & (c[-1] < _MOST_STEPS), step, start)
     return last[0] * unit

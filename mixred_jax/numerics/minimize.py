@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from .elementary import epsilon, ratio
 from .fixed_point import Limits, implicit
+from .iteration import while_loop
 from .lanes import greatest, per_component, select, total
 
 Objective = Callable[[Array], Array]
@@ -83,7 +84,7 @@ def minimize(objective: Objective, origin: Array, limits: Limits) -> Minimum:
 
     zero = jnp.zeros_like(origin)
     start = _Search(origin, zero[0] + jnp.inf, zero, zero, blank, zero[0].astype(jnp.int32))
-    end, _ = lax.while_loop(
+    end, _ = while_loop(
         lambda c: (c[0].state == 0).any() & (c[1] < limits.steps), body, (start, jnp.int32(0))
     )
     return Minimum(end.point, end.value, end.state == 1)
@@ -111,4 +112,4 @@ def _conjugate_gradients(apply: Callable[[Array], Array], b: Array) -> Array:
 
     start = jnp.zeros_like(b), b, b, jnp.int32(0)
     steps = 4 * len(b) + 10
-    return scale * lax.while_loop(lambda c: unfinished(c[1]).any() & (c[3] < steps), body, start)[0]
+    return scale * while_loop(lambda c: unfinished(c[1]).any() & (c[3] < steps), body, start)[0]

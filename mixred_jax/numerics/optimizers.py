@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from . import krylov
+from .iteration import while_loop
 from .lanes import select
 from .meshes import varying_alike
 from .unmarking import on_unmarked, unmarked
@@ -135,7 +136,7 @@ def _descend(
     point = _Point(x, value / scale, gradient / scale)
     zero, no = jnp.zeros_like(value, jnp.int32), jnp.zeros_like(value, bool)
     start = _Search(point, point, fresh, zero, no, jnp.full_like(value, jnp.inf), no, no, zero)
-    last = lax.while_loop(lambda s: ~s.done & (s.steps < steps), step, judged(start))
+    last = while_loop(lambda s: ~s.done & (s.steps < steps), step, judged(start))
     return last.best.x, last.best.value * scale, last.converged
 
 

@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .batching import found
 from .cholesky import factorize
 from .device import fenced
 from .elementary import epsilon
+from .iteration import while_loop
 from .lanes import flip, greatest, total
 from .linalg import gram, matmul, product, symmetrized, transpose
 
@@ -49,7 +50,7 @@ def rotation(matrix: Array, inverse: Array) -> Array:
 
     size = _norm(matrix)
     low = jnp.maximum(1 / (size * _norm(inverse)), epsilon(matrix) ** 3)
-    return found(lax.while_loop(unfinished, step, (matrix / size, low, jnp.int32(0)))[0])
+    return found(while_loop(unfinished, step, (matrix / size, low, jnp.int32(0)))[0])
 
 
 @rotation.defjvp
