@@ -1,14 +1,14 @@
 """EM against scikit-learn and SciPy, on hard data, and as a way to find the number of clusters."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import linalg, optimize, special, stats
 from sklearn.mixture import GaussianMixture
 
 import mixred_jax as mr
 from mixred_jax.fitting import refit
+from tests.families import Exponential
 from tests.support import arrays
 
 KEY = jax.random.key(0)
@@ -151,6 +151,102 @@ def test_a_spike_inside_a_broad_cluster_gets_its_own_width(width):
     np.testing.assert_allclose(result.mixture.components.variance[1], spike.var(0), rtol=2e-3)
 
 
+TURN = np.array([[0.8, 0.6], [-0.6, 0.8]])
+
+
+def widening(covariance, points):
+    """The ratios, along the principal axes, of a covariance to that of the points."""
+    return linalg.eigvalsh(np.asarray(covariance, float), np.cov(points.T.astype(float), bias=True))
+
+
+@pytest.mark.parametrize("width", [1e-2, 1e-4, 1e-6])
+def test_an_oblique_ridge_inside_a_broad_cluster_gets_its_own_width(width):
+    rng = np.random.default_rng(0)
+    ridge = (rng.normal(size=(N // 2, 2)) * [1, width]) @ TURN
+    data = np.concatenate([ridge, 30 * rng.normal(size=(N // 2, 2))])
+    widths = np.where(np.arange(SIZE) == 1, 900, 1.0)[:, None, None]
+    start = mr.Mixture(1.0 * (np.arange(SIZE) < 2), mr.Gaussian(np.zeros(2), widths * np.eye(2)))
+    result = mr.refit(data, start)
+    covariances = arrays(result.mixture)[2][:2]
+    assert result.converged
+    np.testing.assert_allclose(widening(min(covariances, key=np.trace), ridge), 1, rtol=3e-3)
+
+
+def test_collinear_samples_keep_the_guard():
+    result = refit(LINE * TURN[0], start_at(np.zeros((1, 2))))
+    assert result.converged
+    np.testing.assert_allclose(np.linalg.eigvalsh(arrays(result.mixture)[2][0])[0], 1e-6, rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_a_thin_direction_is_found_beside_a_flat_one_and_a_constant_axis():
+    rng = np.random.default_rng(0)
+    plane, turn = rng.normal(size=(500, 2)) * [1, 1e-4], stats.ortho_group.rvs(3, random_state=rng)
+    result = mr.fit(KEY, np.pad(plane @ turn[:2], [(0, 0), (1, 0)]), 1)
+    in_plane = turn[:2] @ np.linalg.inv(arrays(result.mixture)[2][0, 1:, 1:]) @ turn[:2].T
+    assert result.converged
+    np.testing.assert_allclose(widening(np.linalg.inv(in_plane), plane), 1, rtol=1e-3)
+
+
+def likeliest_df(matrices):
+    """The inverse Wishart's maximum-likelihood ``df``. For d = 1 it is twice a gamma's shape."""
+    d, precisions = matrices.shape[-1], np.linalg.inv(matrices.astype(float))
+    ratios = np.linalg.eigvals(np.linalg.solve(precisions.mean(0), precisions)).real
+    gap = (ratios - 1 - np.log(ratios)).sum(-1).mean()
+    if gap < 1e-8:  # where the digammas cancel, and their first term is all
+        return d * (d + 1) / 2 / gap
+
+    def excess(df):
+        return d * np.log(df / 2) - special.digamma((df - np.arange(d)) / 2).sum() - gap
+
+    return optimize.brentq(excess, d, 1e10)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", pytest.param("float32", marks=pytest.mark.exhaustive)]
+)
+def test_a_gamma_spike_gets_its_own_width_and_a_repeated_value_keeps_the_guard(dtype):
+    rng = np.random.default_rng(0)
+    widths = [1e-3, 1e-4, 1e-12 if dtype == "float64" else 2e-5, 0]
+    spikes = (10 + 10 * np.outer(widths, rng.normal(size=600))).astype(dtype)
+    data = np.concatenate([spikes, rng.gamma(3.0, 1.0, (4, 300)).astype(dtype)], 1)
+    start = mr.Mixture(np.ones(2, dtype), mr.Gamma(*np.array([[50, 3], [5, 1]], dtype)))
+    result = refit(data, start)
+    shapes = np.asarray(result.mixture.components.concentration)[:, 0]
+    expected = [likeliest_df(1 / x.astype(float)[:, None, None]) / 2 for x in spikes[:3]]
+    assert result.converged.all()
+    np.testing.assert_allclose(shapes[:3], expected, rtol=3e-3)
+    np.testing.assert_allclose(shapes[3], 50 / 1e-6, rtol=0.01)
+
+
+@pytest.mark.exhaustive
+def test_an_inverse_wishart_spike_gets_its_own_width():
+    rng, center = np.random.default_rng(0), np.array([[2, 0.5], [0.5, 1]])
+    broad, *spikes = (stats.invwishart(df, df * center).rvs(400, rng) for df in (6, 1e7, 1e14))
+    data = np.stack([np.concatenate([x, broad[:200]]) for x in (*spikes, 0 * broad + center)])
+    df = np.array([100.0, 6.0])
+    result = refit(data, mr.Mixture(np.ones(2), mr.InverseWishart(df, df[:, None, None] * center)))
+    assert result.converged.all()
+    expected = [*map(likeliest_df, spikes), 100 / 1e-6]
+    np.testing.assert_allclose(result.mixture.components.df[:2, 0], expected[:2], rtol=1e-3)
+    np.testing.assert_allclose(result.mixture.components.df[2, 0], expected[2], rtol=0.02)
+
+
+@pytest.mark.exhaustive
+def test_rare_events_and_short_waits_keep_their_rates():
+    flags, counts = np.array([[0.0, 1.0], [1.0, 0.0]]), np.array([0.0, 1.0])
+    start = mr.Mixture([1.0], mr.Product(mr.Bernoulli([0.5]), mr.Poisson([1.0])))
+    result = refit((flags, counts), start, weights=[1 - 1e-9, 1e-9])
+    bernoulli, poisson = result.mixture.components.factors
+    np.testing.assert_allclose(abs(flags[:, 0] - bernoulli.probability[:, 0]), 1e-9, rtol=1e-6)
+    np.testing.assert_allclose(poisson.rate, 1e-9, rtol=1e-6)
+
+    waits = np.random.default_rng(0).exponential([[1e-7], [1]], (2, 300)).astype("float32")
+    start = mr.Mixture(np.ones(2, "float32"), Exponential(np.array([100, 1], "float32")))
+    rates = np.sort(refit(waits.ravel(), start).mixture.components.rate)[::-1]
+    np.testing.assert_allclose(rates, 1 / waits.mean(1), rtol=1e-3)
+
+
 def test_restarts_keep_the_best():
     data = planar_clusters(3)
     found = [
@@ -158,25 +254,6 @@ def test_restarts_keep_the_best():
     ]
     assert found[0] <= found[1] <= found[2]
     assert found[0] < found[2]
-
-
-class Exponential(mr.ExponentialFamily):
-    rate: jax.Array
-
-    def natural(self):
-        return -self.rate
-
-    @staticmethod
-    def log_partition(eta):
-        return -jnp.log(-eta)
-
-    @classmethod
-    def from_moments(cls, moments):
-        return cls(1 / moments)
-
-    @staticmethod
-    def statistics(x):
-        return x
 
 
 @pytest.mark.exhaustive
@@ -231,6 +308,8 @@ def test_under_a_trace_in_float32_widths_are_kept_and_a_bad_data_set_spoils_only
     data[0, ::3] *= 1e-6
     data[1] += 1e5
     data[2, 7, 1] = np.inf
+    ridge = data[0, 1::3] - data[0, 1::3].mean(0)
+    data[0, 1::3] += (ridge * [1, 4e-3]) @ TURN - ridge
     result = jax.jit(jax.vmap(lambda x: mr.fit(KEY, x, 3)))(data)
     assert result.ok.tolist() == [True, True, False]
     assert result.mixture.components.covariance.dtype == result.bic.dtype == np.float32
@@ -239,6 +318,7 @@ def test_under_a_trace_in_float32_widths_are_kept_and_a_bad_data_set_spoils_only
         for j, k in enumerate(np.argsort(means[:, 1])):
             expected = np.cov(points[j::3].astype(float).T, bias=True)
             np.testing.assert_allclose(covariances[k], expected, atol=1e-3 * expected.max())
+            np.testing.assert_allclose(widening(covariances[k], points[j::3]), 1, rtol=0.02)
 
 
 def test_the_gradient_is_that_of_the_fixed_point():

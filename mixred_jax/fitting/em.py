@@ -113,24 +113,32 @@ def _step(model: Model, state: State, chunks: Chunks, floors: list[Array]) -> tu
 def _iterate(
     step: Callable[[State], tuple[Array, State]], start: State, tolerance: Array, most: Array
 ) -> tuple[State, Array, Array]:
-    def settled(likelihood: Array, before: Array) -> Array:
+    """EM until the likelihood is where it was a step ago, or after the last power of 2 of steps.
+
+    The latter never ends a steady climb sooner. It ends the cycles into which rounding leads a
+    component that is only some roundings wide.
+    """
+
+    def settled(likelihood: Array, earlier: Array) -> Array:
         rounding = 2 * epsilon(likelihood) * jnp.abs(likelihood)
-        return jnp.abs(likelihood - before) <= tolerance + rounding
+        return (jnp.abs(likelihood - earlier) <= tolerance + rounding).any()
 
     def unfinished(carry: tuple) -> Array:
-        _, likelihood, before, count = carry
+        _, likelihood, earlier, count = carry
         return (count < most) & (
-            (count == 0) | ~(settled(likelihood, before) | jnp.isnan(likelihood))
+            (count == 0) | ~(settled(likelihood, earlier) | jnp.isnan(likelihood))
         )
 
     def body(carry: tuple) -> tuple:
-        likelihood, state = step(carry[0])
-        return state, likelihood, carry[1], carry[3] + 1
+        state, before, earlier, count = carry
+        likelihood, state = step(state)
+        milestone = jnp.where(count & (count - 1) == 0, before, earlier[1])
+        return state, likelihood, jnp.stack([before, milestone]), count + 1
 
     unknown = jnp.zeros_like(start[0][0]) + jnp.nan
-    first = start, unknown, unknown, jnp.zeros_like(unknown, jnp.int32)
-    state, likelihood, before, count = lax.while_loop(unfinished, body, first)
-    return state, settled(likelihood, before), count
+    first = start, unknown, jnp.stack([unknown, unknown]), jnp.zeros_like(unknown, jnp.int32)
+    state, likelihood, earlier, count = lax.while_loop(unfinished, body, first)
+    return state, settled(likelihood, earlier), count
 
 
 def _converge(

@@ -17,9 +17,10 @@ from jax import Array, lax
 
 from ..families.floors import is_asymmetric, is_resolved
 from ..numerics.cholesky import cholesky, factorize, inverse, logdet_gap
-from ..numerics.elementary import epsilon, log, log_gap
+from ..numerics.elementary import epsilon, log, log_gap, ratio
 from ..numerics.linalg import diagonal, symmetrized
 from ..numerics.special import digamma_gap, shape_with_gap
+from .spikes import DISTORTING, NEAR, central, is_spike, least_among
 
 _LOOSENESS = 0.1  # how far a start keeps from a rate or a probability of 0, which EM never leaves
 
@@ -77,8 +78,8 @@ class Estimator(abc.ABC):
         return jnp.ones_like(shares[0])
 
     def resolution(self, extent: Array) -> Array:
-        """The spread below which a start does not lower the floor, so that refits stay finite."""
-        return epsilon(extent) * extent
+        """The spread below which nothing lowers the floor, which is then a few roundings wide."""
+        return 1e7 * epsilon(extent) ** 2 * extent
 
     def narrowest_spike(
         self, components: Any, live: Array, x: Array, shares: Array, floor: Array
@@ -91,7 +92,20 @@ class Estimator(abc.ABC):
         return components
 
 
-class PoissonEstimator(Estimator):
+class _CountEstimator(Estimator):
+    """The floor keeps a rate from 0, and must not hide events that are rarer than it is."""
+
+    def rarity(self, x: Array, shares: Array) -> Array:
+        return (shares * x).sum()
+
+    def narrowest_spike(
+        self, components: Any, live: Array, x: Array, shares: Array, floor: Array
+    ) -> Array:
+        rate = self.rarity(x, shares)
+        return jnp.where((rate > 0) & (floor > DISTORTING * rate), rate, jnp.inf)
+
+
+class PoissonEstimator(_CountEstimator):
     def faults(self, x: Array) -> dict[str, Array]:
         return {"it is not a count, as Poisson needs": (x < 0) | (x != jnp.floor(x))}
 
@@ -105,18 +119,42 @@ class PoissonEstimator(Estimator):
         return self.family.unchecked(jnp.maximum(components.rate, _LOOSENESS))
 
 
-class BernoulliEstimator(Estimator):
+class BernoulliEstimator(_CountEstimator):
     def faults(self, x: Array) -> dict[str, Array]:
         return {"it is neither 0 nor 1, as Bernoulli needs": (x != 0) & (x != 1)}
 
+    def rarity(self, x: Array, shares: Array) -> Array:
+        return jnp.minimum((shares * x).sum(), (shares * (1 - x)).sum())
+
     def estimate(self, anchors: Any, means: Array, shares: Array, floor: Array) -> Any:
-        return self.family.unchecked(jnp.clip(means, floor, 1 - floor))
+        return self.family.unchecked(jnp.clip(means, floor, 1 - jnp.maximum(floor, epsilon(means))))
 
     def loosened(self, components: Any) -> Any:
         return self.family.unchecked(jnp.clip(components.probability, _LOOSENESS, 1 - _LOOSENESS))
 
 
-class GammaEstimator(Estimator):
+class _ShapeEstimator(Estimator):
+    """A family whose one spread is the mean of its samples' `gaps`, and sets its shape."""
+
+    @abc.abstractmethod
+    def gaps(self, components: Any, x: Array) -> Array:
+        """``[k, c]``, how far each sample lies from each component's center."""
+
+    def narrowest_spike(
+        self, components: Any, live: Array, x: Array, shares: Array, floor: Array
+    ) -> Array:
+        spread, entries = self.spread(components), x.reshape(-1, len(shares))
+
+        def spreads(k: Array) -> Array:
+            (gaps,) = self.gaps(jax.tree.map(lambda leaf: leaf[k, None], components), x)
+            near = jnp.where(gaps <= NEAR * spread[k], shares, 0)
+            real = is_spike((entries != central(entries, gaps, near)).any(0), near)
+            return jnp.where(real, spread[k], jnp.inf)
+
+        return least_among(live & (floor > DISTORTING * spread), spreads, floor)
+
+
+class GammaEstimator(_ShapeEstimator):
     """The spread is the log of the mean less the mean of the log."""
 
     def faults(self, x: Array) -> dict[str, Array]:
@@ -128,9 +166,13 @@ class GammaEstimator(Estimator):
     def anchors(self, members: Array) -> Any:
         return self.family.unchecked(members, jnp.ones_like(members))
 
+    def gaps(self, components: Any, x: Array) -> Array:
+        return log_gap(x / components.mean[:, None])
+
     def sums(self, anchors: Any, x: Array, responsibilities: Array) -> Any:
         relative = x / anchors.mean[:, None]
-        return tuple((responsibilities * y).sum(-1) for y in (relative, log_gap(relative)))
+        statistics = relative, self.gaps(anchors, x), relative - 1
+        return tuple((responsibilities * y).sum(-1) for y in statistics)
 
     def sample_spread(self, anchors: Any, means: Any) -> Array:
         return jnp.maximum(means[1] - log_gap(means[0]), 0)
@@ -140,10 +182,12 @@ class GammaEstimator(Estimator):
 
     def estimate(self, anchors: Any, means: Any, shares: Array, floor: Array) -> Any:
         shape = shape_with_gap(self.sample_spread(anchors, means) + floor, 1)
-        return self.family.unchecked(shape, shape / (anchors.mean * means[0]))
+        # A long sum of ratios near 1 rounds by enough to keep a spike from settling.
+        growth = jnp.where(jnp.abs(means[2]) < 0.5, 1 + means[2], means[0])
+        return self.family.unchecked(shape, shape / (anchors.mean * growth))
 
 
-class InverseWishartEstimator(Estimator):
+class InverseWishartEstimator(_ShapeEstimator):
     """The spread is the samples' mean `logdet_gap` from their harmonic mean."""
 
     def faults(self, x: Array) -> dict[str, Array]:
@@ -164,10 +208,13 @@ class InverseWishartEstimator(Estimator):
     def anchors(self, members: Array) -> Any:
         return self.family.unchecked(jnp.ones_like(members[:, 0, 0]), members)
 
+    def gaps(self, components: Any, x: Array) -> Array:
+        root = cholesky(components.scale.T / components.df)
+        return logdet_gap(root[..., None], factorize(symmetrized(x)).whitener[:, :, None])
+
     def sums(self, anchors: Any, x: Array, responsibilities: Array) -> Any:
-        samples, root = factorize(symmetrized(x)), cholesky(anchors.scale.T / anchors.df)
-        gaps = logdet_gap(root[..., None], samples.whitener[:, :, None])
-        return summed(responsibilities, samples.inverse), (responsibilities * gaps).sum(-1)
+        gaps = (responsibilities * self.gaps(anchors, x)).sum(-1)
+        return summed(responsibilities, inverse(symmetrized(x))), gaps
 
     def sample_spread(self, anchors: Any, means: Any) -> Array:
         root = cholesky(anchors.scale.T / anchors.df)
@@ -201,7 +248,13 @@ class ExponentialEstimator(Estimator):
         return jax.tree.map(lambda t: summed(responsibilities, t), self._statistics(x))
 
     def estimate(self, anchors: Any, means: Any, shares: Array, floor: Array) -> Any:
+        # The guard outweighs the rounding of the moments, so it shrinks where all of them do.
+        leaves = jax.tree.leaves(lax.stop_gradient(means))
+        sizes = jnp.abs(jnp.concatenate([x.reshape(len(x), -1) for x in leaves], 1))
+        usual = (lax.stop_gradient(shares)[:, None] * sizes).sum(0)
+        trace = epsilon(sizes) ** 0.75 * jnp.clip(ratio(sizes, usual).max(1), epsilon(sizes), 1)
+
         def guarded(mean: Array) -> Array:
-            return mean + epsilon(mean) ** 0.75 * ((shares * mean.T).T.sum(0) - mean)
+            return mean + (trace * ((shares * mean.T).T.sum(0) - mean).T).T
 
         return jax.vmap(self.family.from_moments)(jax.tree.map(guarded, means))

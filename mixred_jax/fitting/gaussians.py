@@ -13,10 +13,10 @@ from ..numerics.elementary import epsilon, log
 from ..numerics.lanes import total
 from ..numerics.linalg import product
 from .estimators import Estimator
+from .spikes import DISTORTING, NEAR, central, is_spike, least_among
 
 _ELEMENTWISE_LIMIT = 4  # beyond this dimension the library's matrix products are quicker
-_DISTORTING = 1e-3  # the share of a variance beyond which the floor matters
-_SPIKE_SAMPLES = 8  # the fewest, apart from the central value, that make a spike
+_OFF_PLANE = 0.03  # in deviations of the ridge; what lies nearer to a plane is on it, to rounding
 
 
 def _offsets(mean: Array, x: Array) -> Array:
@@ -25,6 +25,19 @@ def _offsets(mean: Array, x: Array) -> Array:
 
 def _batched(pattern: str, left: Array, right: Array) -> Array:
     return jnp.einsum(pattern, left, right, precision=lax.Precision.HIGHEST)
+
+
+def _ridge(matrices: Array) -> float:
+    """The share of its diagonal that keeps a singular scatter definite, however it was rounded."""
+    return (16 + 2 * matrices.shape[-1]) * epsilon(matrices)
+
+
+def _plus_diagonal(matrices: Array, values: Array) -> Array:
+    return matrices + values[..., None] * jnp.eye(matrices.shape[-1], dtype=values.dtype)
+
+
+def _whiteners(covariances: Array) -> Array:
+    return jnp.moveaxis(factorize(covariances.T).whitener, -1, 0)
 
 
 class DiagonalEstimator(Estimator):
@@ -65,22 +78,16 @@ class DiagonalEstimator(Estimator):
     def narrowest_spike(
         self, components: Any, live: Array, x: Array, shares: Array, floor: Array
     ) -> Array:
-        """A collapsed component has most of its mass on one value, or has few samples."""
         variances = components.variance
-        distorted = live[:, None] & (floor > _DISTORTING * variances)
+        distorted = live[:, None] & (floor > DISTORTING * variances)
 
-        def examine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            waiting, least = carry
-            k = waiting.argmax()
+        def spreads(k: Array) -> Array:
             squares = (x - components.mean[k, :, None]) ** 2
-            near = jnp.where((squares <= 9 * variances[k, :, None]).all(0), shares, 0)
-            central = jnp.where(near > 0, squares, jnp.inf).argmin(1, keepdims=True)
-            others = jnp.where(x != jnp.take_along_axis(x, central, 1), near, 0)
-            real = (2 * others.sum(1) > near.sum()) & ((others > 0).sum(1) >= _SPIKE_SAMPLES)
-            least = jnp.where(real & distorted[k], jnp.minimum(least, variances[k]), least)
-            return waiting.at[k].set(False), least
+            near = jnp.where((squares <= NEAR * variances[k, :, None]).all(0), shares, 0)
+            real = is_spike(x != central(x, squares, near), near)
+            return jnp.where(real & distorted[k], variances[k], jnp.inf)
 
-        return lax.while_loop(lambda c: c[0].any(), examine, (distorted.any(1), floor + jnp.inf))[1]
+        return least_among(distorted.any(1), spreads, floor)
 
     def estimate(self, anchors: Any, means: Any, shares: Array, floor: Array) -> Any:
         variance = self.sample_spread(anchors, means) + floor
@@ -114,10 +121,40 @@ class GaussianEstimator(DiagonalEstimator):
     def sample_spread(self, anchors: Any, means: Any) -> Array:
         return super().sample_spread(anchors, (means[0], means[1].diagonal(0, 1, 2)))
 
+    def narrowest_spike(
+        self, components: Any, live: Array, x: Array, shares: Array, floor: Array
+    ) -> Array:
+        """A spike may lie askew, so each axis is judged by what the earlier ones leave unexplained.
+
+        A whitener's row gives that residual, and says how much each axis's floor adds to it.
+        """
+        floored, variances = components.covariance, components.variance
+        ridge = _ridge(floored) * variances
+        bare = _plus_diagonal(_plus_diagonal(floored, -jnp.minimum(floor, variances)), ridge)
+        wide, narrow = jnp.split(_whiteners(jnp.concatenate([floored, bare])), 2)
+        distorted = live[:, None] & ((narrow**2 * floor).sum(-1) > DISTORTING)
+
+        def spreads(k: Array) -> Array:
+            offsets, precisions = x - components.mean[k, :, None], narrow[k] ** 2
+            white, residuals = _batched("aij,jc->aic", jnp.stack([wide[k], narrow[k]]), offsets)
+            near = jnp.where((white**2 <= NEAR).all(0), shares, 0)
+            gaps = residuals - central(residuals, residuals**2, near)
+            off_plane = gaps**2 > _OFF_PLANE**2 * (precisions * ridge[k]).sum(-1, keepdims=True)
+            askew = bare[k].diagonal() * precisions.diagonal() > 2
+            differs = (x != central(x, offsets**2, near)) & (off_plane | ~askew[:, None])
+            real = is_spike(differs, near, askew * jnp.arange(len(x)))
+            return 1 / jnp.where((real & distorted[k])[:, None], precisions, 0).max(0)
+
+        return least_among(distorted.any(1), spreads, floor)
+
     def estimate(self, anchors: Any, means: Any, shares: Array, floor: Array) -> Any:
-        (shift, square), d = means, anchors.mean.shape[-1]
-        # Rounding must not leave the covariance of collinear samples indefinite.
-        ridge = floor + (16 + 2 * d) * epsilon(square) * square.diagonal(0, 1, 2)
+        shift, square = means
         scatter = square / 2 + square.mT / 2 - shift[:, None] * shift[..., None]
-        covariance = scatter + ridge[..., None] * jnp.eye(d, dtype=ridge.dtype)
+        covariance = _plus_diagonal(scatter, floor)
+        # Rounding must not leave the covariance of collinear samples indefinite. The ridge fades
+        # out as soon as the thinnest direction is resolved without it, so as not to widen that.
+        ridge = _ridge(square) * square.diagonal(0, 1, 2)
+        exposure = (_whiteners(lax.stop_gradient(covariance)) ** 2 * ridge[:, None]).sum((1, 2))
+        needed = lax.stop_gradient(jnp.where(exposure < 1, jnp.maximum(2 - 1 / exposure, 0), 1))
+        covariance = _plus_diagonal(covariance, needed[:, None] * ridge)
         return self.family.unchecked(anchors.mean + shift, covariance)
