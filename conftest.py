@@ -12,3 +12,10 @@ def _release_compiled_code():
     """Compiled kernels would otherwise pile up to the system's limit on memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def on_the_cpu():
+    """For tests of threads and meshes, which need the CPU's plan on a host with a GPU too."""
+    with jax.default_device("cpu"):
+        yield

@@ -12,6 +12,7 @@ from tests.support import gaussian_mixture, random_arrays, runnalls
 
 def main(address, rank):
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
     sharding = jax.NamedSharding(jax.make_mesh((4,), ("batch",)), jax.P("batch"))

@@ -25,6 +25,13 @@ def quick(function, **options):
     return jax.jit(function, compiler_options=_UNOPTIMISED, **options)
 
 
+def cpu_mesh(kind=jax.sharding.AxisType.Explicit, **sizes):
+    """A mesh of the four CPU devices, which a host with an accelerator has too."""
+    sizes = sizes or {"batch": 4}
+    kinds = (kind,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=jax.devices("cpu"))
+
+
 def outside_data(name):
     """A data set that may not be shipped with the project; the test skips where it is absent."""
     path = OUTSIDE_DATA / f"{name}.npz"

@@ -153,7 +153,7 @@ def test_the_accelerators_plan_has_fixed_trip_counts():
 
 
 @pytest.mark.parametrize(("batch", "n", "d"), [(4096, 128, 13), (1, 100_000, 3)])
-def test_memory_follows_the_input(batch, n, d):
+def test_memory_follows_the_input(batch, n, d, on_the_cpu):
     shapes = (batch, n), (batch, n, d), (batch, n, d, d)
     leaves = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     reducer = quick(lambda *x: mr.reduce(gaussian_mixture(*x), 16))

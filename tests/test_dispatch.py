@@ -10,12 +10,13 @@ import pytest
 
 import mixred_jax as mr
 from mixred_jax.numerics import dispatch as module
+from mixred_jax.numerics.device import on_cpu
 from mixred_jax.numerics.dispatch import Effort, Job, dispatch
-from tests.support import arrays, random_mixture, runnalls
+from tests.support import arrays, cpu_mesh, random_mixture, runnalls
 
 
 @pytest.fixture(autouse=True)
-def threads(monkeypatch):
+def threads(monkeypatch, on_the_cpu):
     """Pretend to 16 cores on which any work pays for a thread. Lists the thread of each part."""
     used, run_part = [], module._run_part
 
@@ -55,14 +56,27 @@ def test_parts_cover_any_batch(shape, other, threads):
 
 
 def test_a_committed_array_keeps_its_device():
-    device = jax.devices()[2]
+    device = jax.devices("cpu")[2]
     result = scaled(jax.device_put(ROWS, device), FACTOR)
     assert result.devices() == {device}
     np.testing.assert_array_equal(result, ROWS * FACTOR)
 
 
+def test_a_host_with_an_accelerator_plans_for_where_the_input_is(threads, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_device(None):
+        assert not on_cpu()
+        scaled(ROWS, FACTOR)
+        assert not threads
+        scaled(jax.device_put(ROWS, jax.devices("cpu")[0]), FACTOR)
+        assert threads
+    for default in ("cpu", jax.devices("cpu")[1]):
+        with jax.default_device(default):
+            assert on_cpu()
+
+
 def test_the_default_device_reaches_the_threads(monkeypatch):
-    device, join, places = jax.devices()[3], module._join_parts, set()
+    device, join, places = jax.devices("cpu")[3], module._join_parts, set()
 
     def recorded(shape, parts):
         places.update(*(part.devices() for part in parts))
@@ -86,7 +100,7 @@ def test_scoped_precision_reaches_the_threads(scoped):
 
 
 def test_meshes_and_traces_use_no_threads(threads):
-    mesh, expected = jax.make_mesh((4,), ("batch",)), ROWS * FACTOR
+    mesh, expected = cpu_mesh(), ROWS * FACTOR
     replicated = jax.device_put(ROWS, jax.NamedSharding(mesh, jax.P()))
     np.testing.assert_array_equal(scaled(replicated, FACTOR), expected)
     np.testing.assert_array_equal(jax.jit(scaled)(jnp.asarray(ROWS), FACTOR), expected)

@@ -22,7 +22,7 @@ VERBS = {
 
 def sharded(function, *arguments):
     """The results of ``function`` with each device on its own."""
-    with jax.set_mesh(jax.make_mesh((4,), ("batch",))):
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"))):
         arguments = jax.device_put(arguments, jax.P("batch"))
         compiled = quick(function).lower(*arguments).compile()
         assert "all-" not in compiled.as_text()

@@ -69,13 +69,31 @@ def test_row_minima_without_a_stored_matrix(monkeypatch):
     check_against_oracle(*inputs, quick(lambda m: mr.reduce(m, 5))(gaussian_mixture(*inputs)), 5)
 
 
-@pytest.mark.parametrize(("n", "scan_limit"), [(22, 2048), (23, 0)], ids=["scan", "row minima"])
-def test_accelerator_plan(n, scan_limit, monkeypatch):
-    monkeypatch.setattr("mixred_jax.reduction.loops._ACCELERATOR_SCAN_LIMIT", scan_limit)
+@pytest.mark.parametrize(
+    ("n", "size", "limit", "value"),
+    [
+        pytest.param(2, 1, "loops._TILES_LIMIT", 2, id="tiles of one pair"),
+        pytest.param(70, 5, "tiles.ACCELERATOR_BYTES", 200_000, id="tiles, filled in passes"),
+        pytest.param(23, 5, "loops._TILES_LIMIT", 0, id="row minima"),
+    ],
+)
+def test_accelerator_plan(n, size, limit, value, monkeypatch):
+    monkeypatch.setattr(f"mixred_jax.reduction.{limit}", value)
     inputs = with_padding(*random_arrays(3, (6, n), 3))
     with planning_for("gpu"):
-        result = quick(lambda m: mr.reduce(m, 5))(gaussian_mixture(*inputs))
-    check_against_oracle(*inputs, result, 5)
+        result = quick(lambda m: mr.reduce(m, size))(gaussian_mixture(*inputs))
+    check_against_oracle(*inputs, result, size)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("divergence", [mr.SquaredWasserstein(), mr.Bhattacharyya()], ids=repr)
+def test_the_accelerators_plan_makes_the_same_merges_under_any_divergence(divergence):
+    mixture = gaussian_mixture(*with_padding(*random_arrays(3, (6, 13), 2)))
+    reducer = quick(lambda m: mr.reduce(m, 3, divergence).labels)
+    with planning_for("gpu"):
+        labels = reducer(mixture)
+    with planning_for("cpu"):
+        np.testing.assert_array_equal(labels, reducer(mixture))
 
 
 @pytest.mark.parametrize("d", [3, 40])

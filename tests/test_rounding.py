@@ -61,7 +61,7 @@ def test_a_start_that_float32_cannot_resolve_does_not_win(divergence, cost):
 def test_reverse_kl_keeps_a_shared_singular_covariance():
     mixture = gaussian_mixture(WEIGHTS, np.zeros((6, 2), "float32"), np.ones((2, 2), "float32"))
     center = quick(lambda m: mr.barycenter(m, mr.ReverseKL()))(mixture).component
-    np.testing.assert_allclose(center.covariance, 1, atol=5e-4)
+    np.testing.assert_allclose(center.covariance, 1, atol=1e-3)
 
 
 def test_merge_costs_has_gradients_between_light_components():

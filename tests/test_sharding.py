@@ -16,15 +16,12 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mixred_jax as mr
-from tests.support import arrays, gaussian_kl, gaussian_mixture, random_mixture, runnalls
+from tests.support import arrays, cpu_mesh, gaussian_kl, gaussian_mixture, random_mixture, runnalls
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 MIXTURES, SIZE = random_mixture(0, (8, 5), 1), 2
 COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
-
-
-def mesh_of(kind=AxisType.Explicit, **sizes):
-    sizes = sizes or {"batch": 4}
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
 
 
 def spread(tree, mesh, *spec):
@@ -66,7 +63,7 @@ def without_collectives(function, *args):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_an_eager_call_stays_sharded_and_names_bad_input(kind):
-    mesh = mesh_of(kind)
+    mesh = cpu_mesh(kind)
     result = reduced(spread(MIXTURES, mesh))
     assert_equal(result, on_one_device()[1])
     assert_spread(result, mesh)
@@ -78,7 +75,7 @@ def test_an_eager_call_stays_sharded_and_names_bad_input(kind):
 
 
 def test_an_eager_gradient_stays_sharded():
-    mesh = mesh_of(AxisType.Auto)
+    mesh = cpu_mesh(AxisType.Auto)
     found = gradient_and_result(spread(MIXTURES, mesh))
     assert_equal(found, on_one_device())
     assert_spread(found, mesh)
@@ -86,7 +83,7 @@ def test_an_eager_gradient_stays_sharded():
 
 @pytest.mark.parametrize("route", ["jit", "vmap", "shard_map"])
 def test_an_explicit_mesh_gathers_nothing(route):
-    mesh = mesh_of()
+    mesh = cpu_mesh()
     function = {
         "jit": gradient_and_result,
         "vmap": jax.vmap(gradient_and_result),
@@ -99,11 +96,11 @@ def test_an_explicit_mesh_gathers_nothing(route):
 
 
 def test_automatic_sharding_under_jit_gives_equal_values():
-    assert_equal(jax.jit(reduced)(spread(MIXTURES, mesh_of(AxisType.Auto))), on_one_device()[1])
+    assert_equal(jax.jit(reduced)(spread(MIXTURES, cpu_mesh(AxisType.Auto))), on_one_device()[1])
 
 
 def test_sharded_thresholds_broadcast_against_sharded_mixtures():
-    mesh, bounds = mesh_of(rows=2, columns=2), np.array([0.02, 0.3])
+    mesh, bounds = cpu_mesh(rows=2, columns=2), np.array([0.02, 0.3])
 
     def sizes(mixtures, bounds):
         return mr.reduce(mixtures, 5, stop=mr.MaxMergeCost(bounds)).size
@@ -117,7 +114,7 @@ def test_sharded_thresholds_broadcast_against_sharded_mixtures():
 
 
 def test_a_replicated_operand_gets_the_sum_of_its_gradients():
-    mesh, (_, means, variances) = mesh_of(rows=2, columns=2), arrays(MIXTURES)
+    mesh, (_, means, variances) = cpu_mesh(rows=2, columns=2), arrays(MIXTURES)
 
     def summed(mean, components):
         return mr.KL()(components, mr.Gaussian(mean, jnp.eye(1))).sum()
@@ -131,14 +128,14 @@ def test_a_replicated_operand_gets_the_sum_of_its_gradients():
 
 def test_a_mixture_that_is_split_between_devices_is_put_together():
     weights, means, variances = arrays(random_mixture(1, (8,), 1))
-    found = mr.barycenter(spread(gaussian_mixture(weights, means, variances), mesh_of()))
+    found = mr.barycenter(spread(gaussian_mixture(weights, means, variances), cpu_mesh()))
     assert_equal(found.component.mean, np.average(means, 0, weights))
 
 
 @pytest.mark.parametrize("slots", [5, 50, 3000])
 def test_every_loop_passes_the_type_check_of_shard_map(slots):
     """A replicated mixture meets a sharded threshold, in each of the loops that sizes lead to."""
-    mesh, mixture = mesh_of(), random_mixture(0, (slots,), 1)
+    mesh, mixture = cpu_mesh(), random_mixture(0, (slots,), 1)
 
     def costs(bounds):
         if slots > 2048:

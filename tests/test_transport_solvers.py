@@ -229,7 +229,7 @@ def test_vmap_and_shard_map_match_the_batch(solve):
     costs, source, target = problems("plain", (2, 5, 3))
     stacked = np.stack([costs, costs[::-1]])
     mapped = jax.vmap(lambda c: solve(c, source, target)[0])
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "batch")
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "batch")
     split = PartitionSpec("batch")
     sharded = jax.shard_map(mapped, mesh=mesh, in_specs=split, out_specs=split)
     cost, gradient = jax.jit(jax.value_and_grad(lambda c: sharded(c).sum()))(stacked)
@@ -241,7 +241,7 @@ def test_vmap_and_shard_map_match_the_batch(solve):
 
 def test_exact_takes_sharded_arrays():
     problem = problems("plain")
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "batch")
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "batch")
     sharded = jax.device_put(problem, NamedSharding(mesh, PartitionSpec("batch")))
     assert_allclose(exact.solve(*sharded)[0], pot_costs(*problem))
 

@@ -20,7 +20,7 @@ from ..numerics.batching import choose
 from ..numerics.device import on_cpu
 from ..numerics.dispatch import Effort
 from ..numerics.groups import Groups
-from ..numerics.lanes import expand, total
+from ..numerics.lanes import expand, first, slots, take, total
 from ..reduction.clusters import from_partition
 from ..reduction.removal import least_live, shares_of
 from ..reduction.results import Reduction, static_size
@@ -113,4 +113,7 @@ def _best_labels(m: int, weights: Array, components: Any) -> Array:
         return indices[errors.argmin()]
 
     each = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), Weighted(shares_of(weights), components))
-    return _partitions(lax.map(best_index, each), n, m)
+    labels = _partitions(lax.map(best_index, each), n, m)
+    # Partitions that differ only in their padding tie, so number the groups by their live members.
+    leaders = first((labels[:, None] == slots(labels)[:m]) & (weights[:, None] > 0))
+    return total((leaders[:, None] < take(leaders, labels)).astype(jnp.int32))

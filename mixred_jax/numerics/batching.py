@@ -16,7 +16,7 @@ from .lanes import flip
 from .meshes import Shape, batch_sharding, on_each_device
 
 _CACHE_BYTES = 2**20
-_ACCELERATOR_BYTES = 2**30
+ACCELERATOR_BYTES = 2**30
 _VECTOR = 16
 _MOST_CPU_LANES = 128
 
@@ -28,7 +28,7 @@ _moved_flip = moved(flip)
 
 def lane_count(batch: int, footprint: int) -> int:
     """How many mixtures to work on at once, when each needs ``footprint`` bytes."""
-    most = max((_CACHE_BYTES if on_cpu() else _ACCELERATOR_BYTES) // max(footprint, 1), 1)
+    most = max((_CACHE_BYTES if on_cpu() else ACCELERATOR_BYTES) // max(footprint, 1), 1)
     if not on_cpu():
         return _even_share(batch, most, 1)
     if most < _VECTOR // 4 or batch < (_VECTOR // 4 if most > _MOST_CPU_LANES else _VECTOR // 2):

@@ -20,7 +20,9 @@ _single_kernel = jax.make_user_context(default_value=False)
 
 def on_cpu() -> bool:
     """Whether to plan for caches and vector units, rather than for few, wide launches."""
-    return (planning_for.value or jax.default_backend()) == "cpu"
+    default = jax.default_device.value  # a device, a platform's name, or None
+    platform = planning_for.value or getattr(default, "platform", default) or jax.default_backend()
+    return platform == "cpu"
 
 
 def in_single_kernel() -> bool:

@@ -65,6 +65,21 @@ def is_eager() -> bool:
 
 def dispatch(job: Job, operands: tuple) -> Any:
     """Run a job. The result's leaves lead with the broadcast batch shape."""
+    if jax.default_backend() == "cpu" or planning_for.value:
+        return _dispatch(job, operands)
+    with planning_for(_committed_platform(operands)):
+        return _dispatch(job, operands)
+
+
+def _committed_platform(operands: tuple) -> str | None:
+    """Where the operands were put, which on a host with an accelerator may be its CPU."""
+    for x in jax.tree.leaves(operands):
+        if isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and x.committed:
+            return next(iter(x.devices())).platform
+    return None
+
+
+def _dispatch(job: Job, operands: tuple) -> Any:
     batch, sharding = math.prod(job.batch_shape), batch_sharding(operands, job.batch_shapes)
     if not (on_cpu() and is_eager()):
         return _portable(job, operands, sharding)

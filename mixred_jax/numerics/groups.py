@@ -17,6 +17,7 @@ Tree = TypeVar("Tree")
 
 _LONGEST_SUM = 4096
 _MASKING_LIMIT = 12  # up to this many groups, a vector pass for each beats a scalar scatter
+_ACCELERATOR_MASKING_LIMIT = 256  # where a scatter adds in no fixed order
 
 
 class Groups(eqx.Module):
@@ -97,8 +98,7 @@ def _total(values: Array, labels: Array | None, count: int, axis: int) -> Array:
 
 
 def _is_masked(count: int) -> bool:
-    # On an accelerator a scatter adds in no fixed order, so masks serve there for longer.
-    return count <= _MASKING_LIMIT * (1 if on_cpu() else 16)
+    return count <= (_MASKING_LIMIT if on_cpu() else _ACCELERATOR_MASKING_LIMIT)
 
 
 def _scattered_sum(values: Array, labels: Array, names: Array) -> Array:

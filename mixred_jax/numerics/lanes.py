@@ -20,7 +20,7 @@ Tree = TypeVar("Tree")
 
 _FAN_IN = 8
 _NOT_NEGATIVE: dict[str, Any] = {"allow_negative_indices": False}
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def flip(tree: Tree) -> Tree:
@@ -117,13 +117,13 @@ def at_slots(x: Array, index: Array) -> Any:
 @moved
 def take(tree: Tree, index: Array) -> Tree:
     """From leaves ``[..., n, lanes]``, the slots ``index[lanes]`` or ``index[k, lanes]``."""
-    return jax.tree.map(lambda x: at_slots(x, index).get(**_IN_BOUNDS), tree)
+    return jax.tree.map(lambda x: at_slots(x, index).get(**IN_BOUNDS), tree)
 
 
 def put(tree: Tree, index: Array, values: Tree) -> Tree:
     """Undo `take`: write ``values`` to the slots ``index``."""
     if not in_single_kernel():
-        return jax.tree.map(lambda x, new: at_slots(x, index).set(new, **_IN_BOUNDS), tree, values)
+        return jax.tree.map(lambda x, new: at_slots(x, index).set(new, **IN_BOUNDS), tree, values)
 
     def write(lane: Array, x: Array, new: Array) -> Array:
         column = lax.dynamic_index_in_dim(new, lane, new.ndim - 1, **_NOT_NEGATIVE)[..., None]

@@ -11,17 +11,26 @@ from jax import Array, lax
 
 from .device import fenced, moved, on_cpu
 from .elementary import bits, ratio
-from .lanes import first, greatest, running_total, slots, total
+from .lanes import IN_BOUNDS, first, greatest, running_total, slots, total
 
 _SAMPLED = 32  # points of each block from which the direction of a cut is estimated
-_IN_BOUNDS: dict = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_FAN_IN = 64
 
 _transposed = moved(jnp.transpose)
 
 
 def _run_total(x: Array, start: Array) -> Array:
     """For each block, the sum of ``x[..., blocks]`` over its run."""
-    return jnp.zeros_like(x).at[..., start].add(x)[..., start]
+    if on_cpu():
+        return jnp.zeros_like(x).at[..., start].add(x)[..., start]
+    # An accelerator's scatter adds in no fixed order, and the cuts would differ between calls.
+    stride, block = 1, slots(start)
+    while stride < len(start):
+        ahead = block + stride * jnp.arange(_FAN_IN, dtype=jnp.int32)[:, None]
+        in_run = start.at[ahead].get(mode="fill", fill_value=-1) == start
+        x = jnp.where(in_run, x.at[..., ahead].get(mode="clip"), 0).sum(-2, x.dtype)
+        stride *= _FAN_IN
+    return x[..., start]
 
 
 def _count_before(mask: Array, start: Array) -> Array:
@@ -99,7 +108,7 @@ def compact_blocks(points: Array, count: Array, size: int, share: Array) -> Arra
         """Block by block, since a block's rows tend to lie together in memory."""
         at = rows.ravel().at
         terms = (
-            (at[order * len(origin) + axis].get(**_IN_BOUNDS) - origin[axis, :, None])
+            (at[order * len(origin) + axis].get(**IN_BOUNDS) - origin[axis, :, None])
             * direction[axis, :, None]
             for axis in range(len(origin))
         )

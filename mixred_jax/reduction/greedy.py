@@ -17,7 +17,8 @@ from ..numerics.dispatch import Effort
 from ..numerics.lanes import first, least, over_events, slots
 from .curves import recorded_curves, replayed_curves
 from .halting import Criterion, Stop, as_criteria
-from .loops import descend, descent_effort, packed
+from .loops import descend, descent_effort
+from .merges import packed
 from .results import Reduction, from_history, static_size, truncated
 from .rules import MergeRule, merge_rule
 

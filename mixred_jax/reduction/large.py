@@ -9,7 +9,7 @@ from ..mixture import Mixture, require_mixture
 from ..numerics.dispatch import Effort
 from ..numerics.lanes import slots
 from .greedy import reduce, rule_for
-from .loops import History
+from .merges import History
 from .results import Reduction, from_history, from_labels, labels_of, static_size
 from .rounds import BLOCK, EXACT, search
 from .rules import MergeRule

@@ -1,11 +1,11 @@
 """The greedy descent: merge the cheapest pair, again and again. It returns only its choices.
 
-Both loops are exact. Costs are compared as integers, whose minimum is quicker than that of floats,
-and the largest integer marks a pair that does not exist.
+Every loop is exact. The two here suit a CPU, and row minima also serve an accelerator where the
+tiles of `tiles.py` would not fit.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,10 @@ from ..divergences.base import Weighted
 from ..numerics.batching import choose
 from ..numerics.device import fenced, moved, on_cpu, single_kernel
 from ..numerics.dispatch import Effort
-from ..numerics.elementary import bits, power_of_two_below
+from ..numerics.elementary import bits
 from ..numerics.lanes import (
     expand,
     first,
-    greatest,
     join,
     least,
     least_and_index,
@@ -29,38 +28,33 @@ from ..numerics.lanes import (
     slots,
     take,
     take_pair,
-    total,
     window,
 )
+from .merges import History, idle_steps, merged, no_pair, packed, padded, pair_keys, spare_slot
 from .rules import MergeRule
+from .tiles import Tiling, tiled_descent
 
 _MATRIX_LIMIT = 4096  # slots; beyond, no cost matrix is stored and memory is linear in n
 _SCAN_LIMIT = 40  # slots up to which, on a CPU, a pass over the matrix is quicker than row minima
-_VECTOR = 16
+_VECTOR = 16  # slots are padded to whole vectors, which are quicker than a remainder
 _COSTLY = 2000  # operations for each pair, above which nothing else in the loop matters
-_ACCELERATOR_SCAN_LIMIT = 2048
-
-
-class History(NamedTuple):
-    """Step ``t`` goes from ``n - t`` components to ``n - t - 1``. Leaves are ``[t, lanes]``.
-
-    The merged component takes the lower slot, ``kept``. A mixture with ``k`` slots of padding idles
-    through its first ``k`` steps, with ``kept == gone`` and no cost.
-    """
-
-    kept: Array
-    gone: Array
-    cost: Array
+_TILES_LIMIT = 32_768  # slots, whose tiles take 2 GB in float32
 
 
 def descent_effort(rule: MergeRule, n: int) -> Effort:
+    if _tiles(n):
+        return Effort(Tiling.of(n).keys + n * rule.numbers, n * n * rule.operations)
     matrix = n * n // 2 if _scans(rule, n, lanes=2) else 0
     return Effort(matrix + n * rule.numbers, n * n * rule.operations + matrix * n)
 
 
+def _tiles(n: int) -> bool:
+    return not on_cpu() and n <= _TILES_LIMIT
+
+
 def _scans(rule: MergeRule, n: int, lanes: int) -> bool:
     if not on_cpu():
-        return n <= _ACCELERATOR_SCAN_LIMIT
+        return False
     if rule.operations > _COSTLY:
         return n <= min(rule.operations // 16, _MATRIX_LIMIT)
     return n <= _SCAN_LIMIT and lanes > 1
@@ -78,41 +72,14 @@ def _descend(rule: MergeRule, steps: int, weights: Array, components: Any) -> Hi
     if not steps:
         return history
     state, unit = packed(rule, weights, components)
-    loop = functools.partial(
-        _matrix_scan if _scans(rule, *weights.shape) else _each_by_row_minima, rule
-    )
-    kept, gone, cost = (single_kernel(loop) if rule.elementary else loop)(state, history)
+    if _tiles(len(weights)):
+        kept, gone, cost = tiled_descent(rule, state, steps)
+    else:
+        loop = functools.partial(
+            _matrix_scan if _scans(rule, *weights.shape) else _each_by_row_minima, rule
+        )
+        kept, gone, cost = (single_kernel(loop) if rule.elementary else loop)(state, history)
     return History(kept, gone, jnp.where(cost > 0, cost * unit, 0))
-
-
-def packed(rule: MergeRule, weights: Array, components: Any) -> tuple[Weighted, Array]:
-    """The loop's state, with weights near 1 so that no cost underflows, and their unit."""
-    heaviest = greatest(lax.stop_gradient(weights))
-    unit = power_of_two_below(jnp.where(heaviest > 0, heaviest, 1))
-    # A live weight stays live, however far it lies below the heaviest.
-    weights = jnp.where(weights > 0, jnp.maximum(weights / unit, jnp.finfo(unit.dtype).tiny), 0)
-    items = rule.pack(weights, components)
-    return Weighted(weights, items), unit * jnp.exp(rule.log_unit(items)).astype(unit.dtype)
-
-
-def _never(like: Array) -> Array:
-    dtype = bits(like).dtype
-    return jnp.asarray(jnp.iinfo(dtype).max, dtype)
-
-
-def _keys(rule: MergeRule, p: Weighted, q: Weighted) -> Array:
-    """Costs as ordered integers. What rounds below zero is zero, and NaN is infinite."""
-
-    def keys(p: Weighted, q: Weighted) -> Array:
-        cost = rule.cost(p, q)
-        key = bits(jnp.where(cost > 0, cost, jnp.where(cost <= 0, 0, jnp.inf)))
-        return jnp.where((p.weight > 0) & (q.weight > 0), key, _never(cost))
-
-    return fenced(keys)(p, q)
-
-
-def _merge(rule: MergeRule, p: Weighted, q: Weighted) -> Weighted:
-    return Weighted(p.weight + q.weight, fenced(lambda p, q: rule.merge(p, q))(p, q))
 
 
 def _write(tree: Any, index: Array, values: Any, axis: int = 0) -> Any:
@@ -127,35 +94,19 @@ def _read(x: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
 
 
-def _padding(weights: Array) -> Array:
-    return total((weights == 0).astype(jnp.int32))
-
-
-def _whole_vectors(state: Weighted, axis: int) -> Weighted:
-    """The state with empty slots added, since whole vectors are quicker than a remainder."""
-
-    def padded(x: Array, mode: str) -> Array:
-        widths = [(0, 0)] * x.ndim
-        widths[axis] = 0, -x.shape[axis] % _VECTOR
-        return jnp.pad(x, widths, mode)
-
-    items = jax.tree.map(lambda x: padded(x, "edge"), state.item)
-    return Weighted(padded(state.weight, "constant"), items)
-
-
 def _matrix_scan(rule: MergeRule, state: Weighted, history: History) -> History:
     """All lanes in step, with one pass over the stored costs for each merge.
 
     ``matrix[k, i]`` is the key of slots ``i`` and ``i + k + 1`` (mod n): each pair once, in a
     rectangle, and no scatter is needed to replace a slot's pairs.
     """
-    padding = _padding(state.weight)
-    if rule.elementary and on_cpu() and state.weight.shape[1] == 1:
-        state = _whole_vectors(state, -2)
+    padding = idle_steps(state.weight)
+    if rule.elementary and state.weight.shape[1] == 1:
+        state = padded(state, _VECTOR, -2)
     n, lanes = state.weight.shape
-    half, slot, never = n // 2, slots(state.weight), _never(state.weight)
+    half, slot, never = n // 2, slots(state.weight), no_pair(state.weight)
     wrapped = join([state, pick(state, slice(half), -2)], -2)
-    spare = jnp.minimum(first(state.weight == 0), n - 1)
+    spare = spare_slot(state.weight)
 
     def wrap(index: Array) -> Array:
         return jnp.where(index >= n, index - n, index)
@@ -176,7 +127,7 @@ def _matrix_scan(rule: MergeRule, state: Weighted, history: History) -> History:
         active = t >= padding
         kept = jnp.where(active, jnp.minimum(i, j), spare)
         gone = jnp.where(active, jnp.maximum(i, j), spare)
-        new = _merge(rule, *take_pair(state, kept, gone))
+        new = merged(rule, *take_pair(state, kept, gone))
         weights = jnp.where(slot == kept, new.weight, jnp.where(slot == gone, 0, state.weight))
         cost = jnp.where(active, lax.bitcast_convert_type(key, weights.dtype), 0)
         return (
@@ -188,7 +139,7 @@ def _matrix_scan(rule: MergeRule, state: Weighted, history: History) -> History:
     def step(t: Array, carry: tuple) -> tuple:
         state, matrix, history = carry
         state, new, merge = merge_cheapest(t, state, matrix)
-        matrix = replace_pairs(matrix, _keys(rule, new, state), merge.kept, merge.gone)
+        matrix = replace_pairs(matrix, pair_keys(rule, new, state), merge.kept, merge.gone)
         return state, matrix, _write(history, t, merge)
 
     def fill_or_step(t: Array, carry: tuple) -> tuple:
@@ -204,21 +155,20 @@ def _matrix_scan(rule: MergeRule, state: Weighted, history: History) -> History:
         state, others, merge = lax.cond(
             filling, lambda: (state, window(wrapped, k + 1, n), idle), merging
         )
-        row = _keys(rule, others, state)
+        row = pair_keys(rule, others, state)
         return state, *lax.cond(
             filling,
             lambda: (_write(matrix, k, row), history),
             lambda: (replace_pairs(matrix, row, merge.kept, merge.gone), _write(history, t, merge)),
         )
 
-    # An accelerator keeps a fixed trip count, since a loop that tests one waits on the host.
-    start, end = padding.min() if on_cpu() else np.int32(0), np.int32(len(history.cost))
-    if on_cpu() and not rule.elementary:
+    start, end = padding.min(), np.int32(len(history.cost))
+    if not rule.elementary:
         start = jnp.minimum(start, end)
         empty = jnp.zeros_like(bits(state.weight), shape=(half, n, lanes))
         return lax.fori_loop(start - half, end, fill_or_step, (state, empty, history))[2]
     offsets = jnp.arange(1, half + 1, dtype=jnp.int32)
-    matrix = lax.map(lambda k: _keys(rule, state, window(wrapped, k, n)), offsets)
+    matrix = lax.map(lambda k: pair_keys(rule, state, window(wrapped, k, n)), offsets)
     return lax.fori_loop(start, end, step, (state, matrix, history))[2]
 
 
@@ -239,12 +189,12 @@ def _row_minima(rule: MergeRule, state: Weighted, history: History) -> History:
     A pair belongs to the row of its younger member, and each row keeps its least key. Once that
     partner has gone the key is only a lower bound, and the row is searched again when it wins.
     """
-    start, state = _padding(state.weight), _whole_vectors(state, -1)
-    n, slot, never = len(state.weight), slots(state.weight), _never(state.weight)
+    start, state = idle_steps(state.weight), padded(state, _VECTOR, -1)
+    n, slot, never = len(state.weight), slots(state.weight), no_pair(state.weight)
     dead, stored = jnp.int32(2 * n), on_cpu() and n <= _MATRIX_LIMIT
 
     def row_of(state: Weighted, i: Array) -> Array:
-        return _keys(rule, window(state, i, 1, -1), state)
+        return pair_keys(rule, window(state, i, 1, -1), state)
 
     def best(row: Array, age: Array, own_age: Array) -> tuple[Array, Array]:
         return least_and_index(jnp.where(age < own_age, row, never))
@@ -270,10 +220,10 @@ def _row_minima(rule: MergeRule, state: Weighted, history: History) -> History:
         i, minima = lax.while_loop(is_stale, search_again, (least_and_index(minima[0])[1], minima))
         key, j = (_read(x, i) for x in minima)
         kept, gone = jnp.minimum(i, j), jnp.maximum(i, j)
-        new = _merge(rule, window(state, kept, 1, -1), window(state, gone, 1, -1))
+        new = merged(rule, window(state, kept, 1, -1), window(state, gone, 1, -1))
         state = _write(state, kept, new, -1)
         age = _write(_write(age, gone, dead), kept, n + t)
-        row = _keys(rule, new, state)
+        row = pair_keys(rule, new, state)
         minima = _write(_write(minima, gone, (never, gone)), kept, best(row, age, n + t))
         matrix = _write(matrix, kept, row) if stored else None
         cost = lax.bitcast_convert_type(key, new.weight.dtype)

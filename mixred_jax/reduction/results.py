@@ -12,7 +12,7 @@ from ..families.screening import Result, Screened
 from ..mixture import Mixture
 from ..numerics.groups import Groups
 from ..numerics.lanes import least, put, running_total, select, slots, take, take_pair, total
-from .loops import History
+from .merges import History
 
 #: The most slots that a reduction may be asked to return.
 MAX_SIZE = 10_000_000

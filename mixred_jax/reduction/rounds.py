@@ -21,7 +21,8 @@ from ..numerics.device import moved, on_cpu
 from ..numerics.groups import Groups
 from ..numerics.lanes import expand, greatest, pick, running_total, slots, total
 from ..numerics.partition import compact_blocks, lowest
-from .loops import History, descend, descent_effort, packed
+from .loops import descend, descent_effort
+from .merges import History, packed
 from .results import labels_of
 from .rules import MergeRule
 
