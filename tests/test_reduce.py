@@ -65,7 +65,7 @@ def test_partition_is_the_oracles(shape, d, size):
 
 def test_row_minima_without_a_stored_matrix(monkeypatch):
     monkeypatch.setattr("mixred_jax.reduction.loops._MATRIX_LIMIT", 0)
-    inputs = with_padding(*random_arrays(2, (3, 47), 2))
+    inputs = with_padding(*random_arrays(2, (3, 57), 2))
     check_against_oracle(*inputs, quick(lambda m: mr.reduce(m, 5))(gaussian_mixture(*inputs)), 5)
 
 

@@ -35,7 +35,7 @@ from .rules import MergeRule
 from .tiles import Tiling, tiled_descent
 
 _MATRIX_LIMIT = 4096  # slots; beyond, no cost matrix is stored and memory is linear in n
-_SCAN_LIMIT = 40  # slots up to which, on a CPU, a pass over the matrix is quicker than row minima
+_SCAN_LIMIT = 52  # slots up to which, on a CPU, a pass over the matrix is quicker than row minima
 _VECTOR = 16  # slots are padded to whole vectors, which are quicker than a remainder
 _COSTLY = 2000  # operations for each pair, above which nothing else in the loop matters
 _TILES_LIMIT = 32_768  # slots, whose tiles take 2 GB in float32
@@ -199,10 +199,14 @@ def _row_minima(rule: MergeRule, state: Weighted, history: History) -> History:
     def best(row: Array, age: Array, own_age: Array) -> tuple[Array, Array]:
         return least_and_index(jnp.where(age < own_age, row, never))
 
-    def first_row(i: Array) -> tuple:
-        nothing = never + jnp.zeros_like(bits(state.weight))
-        row = lax.cond(_read(state.weight, i) > 0, lambda: row_of(state, i), lambda: nothing)
-        return row if stored else None, best(row, slot, i)
+    def next_live(i: Array) -> Array:
+        return first((state.weight > 0) & (slot > i))
+
+    def first_row(carry: tuple) -> tuple:
+        i, matrix, minima = carry
+        row = row_of(state, i)
+        matrix = _write(matrix, i, row) if stored else None
+        return next_live(i), matrix, _write(minima, i, best(row, slot, i))
 
     def step(t: Array, carry: tuple) -> tuple:
         state, matrix, age, minima, history = carry
@@ -229,6 +233,9 @@ def _row_minima(rule: MergeRule, state: Weighted, history: History) -> History:
         cost = lax.bitcast_convert_type(key, new.weight.dtype)
         return state, matrix, age, minima, _write(history, t, History(kept, gone, cost))
 
-    matrix, minima = lax.map(first_row, slot)
-    carry = state, matrix, jnp.where(state.weight > 0, slot, dead), minima, history
-    return lax.fori_loop(start, jnp.int32(len(history.cost)), step, carry)[-1]
+    unset = jnp.zeros_like(bits(state.weight))
+    matrix = jnp.zeros_like(unset, shape=(n, n)) if stored else None
+    carry = next_live(jnp.int32(-1)), matrix, (unset + never, unset.astype(jnp.int32))
+    _, matrix, minima = lax.while_loop(lambda carry: carry[0] < n, first_row, carry)
+    age, end = jnp.where(state.weight > 0, slot, dead), jnp.int32(len(history.cost))
+    return lax.fori_loop(start, end, step, (state, matrix, age, minima, history))[-1]
