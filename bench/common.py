@@ -21,8 +21,9 @@ def random_arrays(batch: int, n: int, d: int, seed: int = 0) -> tuple[np.ndarray
     return weights, means, root @ root.swapaxes(-1, -2) / (d + 4)
 
 
-def on_device(arrays: Sequence[np.ndarray], dtype: str = "float32") -> mr.Mixture:
-    weights, means, covariances = (jnp.asarray(x.astype(dtype)) for x in arrays)
+def on_device(arrays: Sequence[np.ndarray], dtype: str = "float32", copies: int = 1) -> mr.Mixture:
+    held = (jnp.asarray(x.astype(dtype)) for x in arrays)
+    weights, means, covariances = (jnp.tile(x, (copies,) + (1,) * (x.ndim - 1)) for x in held)
     return mr.Mixture(weights, mr.Gaussian(means, covariances))
 
 

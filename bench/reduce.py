@@ -15,7 +15,7 @@ import mixred_jax as mr
 from bench import runnalls_c
 from bench.common import duration, on_device, once, print_machine, print_table, random_arrays, timed
 
-#: Batch, components, size and dimension. An accelerator gets larger batches.
+#: Batch, components, size and dimension. An accelerator gets many copies of each batch.
 SHAPES = [
     (8192, 30, 5, 1),
     (2048, 30, 5, 6),
@@ -24,7 +24,7 @@ SHAPES = [
     (16, 64, 8, 32),
     (1, 2000, 100, 3),
 ]
-ACCELERATOR_FACTOR = 128
+ACCELERATOR_COPIES = 128
 
 
 def cost_of(inputs: tuple[np.ndarray, ...], outputs: tuple[np.ndarray, ...]) -> float:
@@ -60,28 +60,29 @@ def stone_soup(arrays: tuple[np.ndarray, ...], size: int) -> tuple[float, float]
 
 
 def shapes() -> Iterator[tuple[str, int, int, tuple[np.ndarray, ...]]]:
-    """A name, the size, how many mixtures the baseline is timed on, and normalised inputs."""
+    """A name, the size, how many copies of the inputs we get, and the normalised inputs."""
     for batch, n, size, d in SHAPES:
-        wide = batch * (ACCELERATOR_FACTOR if jax.default_backend() != "cpu" and batch > 1 else 1)
-        weights, *rest = random_arrays(wide, n, d)
-        yield f"{n}→{size}, d={d}", size, batch, (weights / weights.sum(-1, keepdims=True), *rest)
+        copies = ACCELERATOR_COPIES if jax.default_backend() != "cpu" and batch > 1 else 1
+        weights, *rest = random_arrays(batch, n, d)
+        yield f"{n}→{size}, d={d}", size, copies, (weights / weights.sum(-1, keepdims=True), *rest)
 
 
 def headline(dtype: str, *, peers: bool) -> None:
     ratios = []
 
     def rows() -> Iterator[list[str]]:
-        for name, size, batch, arrays in shapes():
-            mixture, some = on_device(arrays, dtype), tuple(x[:batch] for x in arrays)
+        for name, size, copies, arrays in shapes():
+            mixture, batch = on_device(arrays, dtype, copies), len(arrays[0])
             first, best = timed(mr.reduce, mixture, size)
-            ours, baseline = best / len(arrays[0]), timed(runnalls_c.reduce, *some, size)[1] / batch
+            ours = best / (batch * copies)
+            baseline = timed(runnalls_c.reduce, *arrays, size)[1] / batch
             ratios.append(baseline / ours)
-            costs = np.asarray(mr.reduce(mixture, size).cost)[:batch]
-            row = [name, len(arrays[0]), duration(ours), duration(baseline), f"{ratios[-1]:.2f}"]
+            costs = np.asarray(mr.reduce(mixture, size).cost)
+            row = [name, batch * copies, duration(ours), duration(baseline), f"{ratios[-1]:.2f}"]
             row += [f"{1 / ours:,.0f}", duration(first), f"{costs.mean():.4f}"]
-            row += [f"{cost_of(some, runnalls_c.reduce(*some, size)):.4f}"]
+            row += [f"{cost_of(arrays, runnalls_c.reduce(*arrays, size)):.4f}"]
             if peers:
-                seconds, cost = stone_soup(some, size)
+                seconds, cost = stone_soup(arrays, size)
                 row += [duration(seconds), f"{cost / costs[0]:.2f}"]
             yield row
 
@@ -101,16 +102,14 @@ def headline(dtype: str, *, peers: bool) -> None:
 
 
 def interfaces() -> Iterator[list[str]]:
-    for name, size, batch, arrays in list(shapes())[:4]:
-        mixture = on_device(arrays)
+    for name, size, copies, arrays in list(shapes())[:4]:
+        mixture = on_device(arrays, copies=copies)
 
         def loss(mixture: mr.Mixture, size: int = size) -> jax.Array:
             result = mr.reduce(mixture, size)
             return result.cost.sum() + sum(x.sum() for x in jax.tree.leaves(result.mixture))
 
-        baseline = (
-            timed(runnalls_c.reduce, *(x[:batch] for x in arrays), size)[1] / batch * len(arrays[0])
-        )
+        baseline = timed(runnalls_c.reduce, *arrays, size)[1] * copies
         value, mapped = (timed(jax.jit(f), mixture)[1] for f in (loss, jax.vmap(loss)))
         first, both = timed(jax.jit(jax.value_and_grad(loss)), mixture)
         yield [
@@ -138,6 +137,14 @@ def latency() -> Iterator[list[str]]:
         yield [name, duration(median), f"{median / baseline:.2f}"]
 
 
+def batch_sizes() -> Iterator[list[str]]:
+    """How large a batch has to be, which matters most on an accelerator."""
+    arrays = random_arrays(128, 64, 4)
+    for copies in (1, 8, 64):
+        best = timed(mr.reduce, on_device(arrays, copies=copies), 8)[1]
+        yield [str(128 * copies), duration(best), f"{128 * copies / best:,.0f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="only the two headline tables")
@@ -156,6 +163,7 @@ def main() -> None:
         ]
         print_table(header, interfaces())
         print_table(["One mixture, 64→8, d=4, eager", "Median time", "Over C's time"], latency())
+        print_table(["Batch of 64→8, d=4, eager", "Time of the call", "Per second"], batch_sizes())
 
 
 if __name__ == "__main__":
