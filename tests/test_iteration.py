@@ -1,4 +1,4 @@
-"""Verbs that iterate, under ``vmap`` of ``grad`` over an explicitly sharded axis."""
+"""Iterations: where they stop, and ``vmap`` of ``grad`` over an explicitly sharded axis."""
 
 import chex
 import jax
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mixred_jax as mr
+from mixred_jax.numerics.fixed_point import Limits, iterate
 from mixred_jax.numerics.iteration import while_loop
 from tests.support import quick, random_mixture
 
@@ -47,3 +48,23 @@ def test_gradients_equal_those_on_one_device(name):
     mapped = jax.vmap(jax.value_and_grad(lambda a, b: (VERBS[name](a, b) ** 2).sum()))
     expected = jax.device_get(quick(mapped)(*arguments))
     chex.assert_trees_all_close(sharded(mapped, *arguments), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_an_iteration_that_is_leaving_a_saddle_has_not_settled():
+    def step(x):
+        return x + 0.2 * x * (1 - x**2)
+
+    point, converged = iterate(step, np.float32([1e-3]), 1, Limits(2e-5, 500), jnp.ones_like)
+    assert converged.all()
+    np.testing.assert_allclose(point, 1, rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_dphem_has_a_gradient_where_only_symmetry_holds_equal_centers():
+    start = mr.Mixture([0.5, 0.5], mr.DiagonalGaussian([[0.0], [0.0]], [9.0]))
+
+    def center(means):
+        mixture = mr.Mixture(np.ones(2), mr.DiagonalGaussian(means, [1.0]))
+        return mr.classic.dphem(mixture, start, samples=50).mixture.components.mean.mean()
+
+    np.testing.assert_allclose(quick(jax.grad(center))(np.array([[-3.0], [3.0]])), 0.5)

@@ -22,8 +22,9 @@ from ..families.operations import match_moments, scales
 from ..families.screening import Screened
 from ..families.verbs import Batched
 from ..mixture import Mixture, require_mixture
+from ..numerics.batching import found
 from ..numerics.elementary import epsilon, log
-from ..numerics.fixed_point import Limits, fixed_point
+from ..numerics.fixed_point import Limits, iterate, with_krylov_derivative
 from ..numerics.groups import Groups
 from ..numerics.lanes import greatest, total
 from ..reduction.pruning import setting
@@ -106,7 +107,10 @@ def _iterate(model: Model, start: Screened, steps: int) -> tuple[Fit, Array]:
         return Fit(jnp.exp(-fit.log_shares), scales(fit.centers))
 
     limits = Limits(epsilon(model.shares) ** (2 / 3), steps - 1)
-    return fixed_point(lambda fit, model: model.step(fit), fit, model, 1, limits, units)
+    fixed, fit = lax.stop_gradient((model, fit))
+    fit, converged = found(iterate(fixed.step, fit, 1, limits, units))
+    scale = Fit(jnp.ones_like(fit.log_shares), scales(fit.centers))
+    return with_krylov_derivative(model.step, fit, scale), converged
 
 
 def finish(
@@ -122,14 +126,14 @@ def finish(
 
     centers, outputs = for_each_center(match, members, fit.centers)
     shares = model.survivors(jnp.where(start.weights > 0, jnp.exp(log_shares), 0))
-    found = Screened(
+    fitted = Screened(
         rescaled(shares, mixture.weights),
         unfloored.posterior(Fit(log_shares, outputs)),
         model.posterior(Fit(log_shares, centers)),
         ok,
     )
-    labels = nearest(-lax.stop_gradient(logs), found.weights > 0)[1]
-    return from_components(mixture, found, converged | (total(mixture.weights) == 0), labels)
+    labels = nearest(-lax.stop_gradient(logs), fitted.weights > 0)[1]
+    return from_components(mixture, fitted, converged | (total(mixture.weights) == 0), labels)
 
 
 def is_positive(x: Array) -> Array:

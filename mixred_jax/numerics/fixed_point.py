@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .batching import found
+from . import krylov
 from .device import fenced
-from .elementary import epsilon
+from .elementary import epsilon, ratio
 from .iteration import while_loop
 from .lanes import greatest, over_events, select
 
-_PATIENCE = 5  # steps without progress, after which what is left of the change is rounding
+_PATIENCE = 4  # wobbles without progress, after which what is left of the change is rounding
 
 
 class Limits(NamedTuple):
@@ -62,19 +63,26 @@ def iterate(
         )
 
     def body(carry: tuple) -> tuple:
-        point, smallest, waited, state, count = carry
+        point, smallest, last, waited, state, count = carry
         new = step(point)
         change = over_events(greatest, jax.tree.map(moved, point, new, scales(point)), rank)
-        waited = jnp.where(change < smallest, 0, waited + 1)
+        # Rounding makes the change wobble. On the way out of a saddle it grows, but steadily.
+        rising = change > jnp.abs(last)
+        wobbles = (change == jnp.abs(last)) | (rising != (last < 0))
+        waited = jnp.where(change < smallest, 0, waited + wobbles)
         settled = (change <= limits.tolerance) | ((waited >= _PATIENCE) & (change < 10 * eps**0.5))
         point = _advanced(state, change, new, point)
         state = jnp.where(state == 0, jnp.where(change > 1, -1, settled), state).astype(state.dtype)
-        return point, jnp.minimum(change, smallest), waited, state, count + 1
+        last = jnp.where(rising, -change, change)
+        return point, jnp.minimum(change, smallest), last, waited, state, count + 1
 
     zero = jnp.zeros_like(over_events(greatest, start, rank))
-    first = start, zero + jnp.inf, zero.astype(jnp.int32), zero.astype(jnp.int32), jnp.int32(0)
-    last = while_loop(lambda c: (c[3] == 0).any() & (c[4] < limits.steps), body, first)
-    return Solution(last[0], last[3] == 1)
+    far, none = zero + jnp.inf, zero.astype(jnp.int32)
+    first = start, far, far, none, none, jnp.int32(0)
+    point, *_, state, _ = while_loop(
+        lambda c: (c[-2] == 0).any() & (c[-1] < limits.steps), body, first
+    )
+    return Solution(point, state == 1)
 
 
 def implicit(
@@ -115,16 +123,27 @@ def with_derivative(step: Callable[[Any], Any], point: Any, rank: int, steps: in
     return implicit(residual, point, neumann)
 
 
-def fixed_point(
-    step: Callable[[Any, Any], Any],
-    start: Any,
-    parameters: Any,
-    rank: int,
-    limits: Limits,
-    scales: Callable[[Any], Any] = magnitudes,
-) -> Solution:
-    """The limit of ``x = step(x, parameters)``, differentiable in ``parameters`` in both modes."""
-    start, fixed = lax.stop_gradient((start, parameters))
-    point, converged = found(iterate(lambda x: step(x, fixed), start, rank, limits, scales))
-    point = with_derivative(lambda x: step(x, parameters), point, rank, limits.steps)
-    return Solution(point, converged)
+def with_krylov_derivative(step: Callable[[Any], Any], point: Any, scales: Any) -> Any:
+    """`with_derivative` for a slow iteration over one axis of lanes, in the units ``scales``.
+
+    Summing the series of the step's Jacobian would take as long as the iteration did, and diverge
+    at a fixed point that only symmetry holds, such as two equal centers. A Krylov solver does not.
+    """
+    leaves, structure = jax.tree.flatten(point)
+    lanes = leaves[0].shape[-1]
+    ends = np.cumsum([x.size // lanes for x in leaves])[:-1]
+
+    def flat(tree: Any) -> Array:
+        pairs = zip(jax.tree.leaves(tree), leaves, strict=True)
+        return jnp.concatenate([jnp.broadcast_to(x, y.shape).reshape(-1, lanes) for x, y in pairs])
+
+    origin, scale = flat(point), flat(scales)
+
+    def moved(offset: Array) -> Any:
+        parts = zip(jnp.split(origin + scale * offset, ends), leaves, strict=True)
+        return jax.tree.unflatten(structure, [x.reshape(like.shape) for x, like in parts])
+
+    def residual(offset: Array) -> Array:
+        return offset - ratio(flat(step(moved(offset))) - origin, scale)
+
+    return moved(implicit(residual, jnp.zeros_like(origin), krylov.solve))

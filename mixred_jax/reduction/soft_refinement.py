@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from ..compare import transport
@@ -15,11 +14,10 @@ from ..divergences import Divergence
 from ..families.operations import scales, unit
 from ..families.screening import Screened
 from ..mixture import Mixture
-from ..numerics import krylov
 from ..numerics.batching import choose
 from ..numerics.device import on_cpu
 from ..numerics.elementary import epsilon, log, ratio, weighted
-from ..numerics.fixed_point import implicit
+from ..numerics.fixed_point import with_krylov_derivative
 from ..numerics.groups import Groups
 from ..numerics.lanes import expand, greatest, least, over_events, pick, select, slots, take, total
 from .clusters import live_first, recentered
@@ -79,7 +77,9 @@ def refine_softly(
         search = functools.partial(_settle, max_iterations - 1)
         footprint = len(live) * sum(x.nbytes for x in jax.tree.leaves(problem)) // live.shape[-1]
         centers, live, settled = choose(search, footprint, problem, centers, live)
-        centers = _with_derivative(lambda x: _moved(problem, plan_for(x), x)[0], centers)
+        centers = with_krylov_derivative(
+            lambda x: _moved(problem, plan_for(x), x)[0], centers, scales(centers)
+        )
     plan = plan_for(centers)
 
     def finish(groups: Groups, old: Any) -> tuple[Any, Any, Array]:
@@ -208,29 +208,3 @@ def _distance(old: Any, new: Any) -> Array:
         return ratio(jnp.maximum(jnp.abs(new - old) - 2 * epsilon(old) * jnp.abs(old), 0), scale)
 
     return over_events(greatest, jax.tree.map(moves, old, new, scales(old)), 1)
-
-
-def _with_derivative(step: Callable[[Any], Any], point: Any) -> Any:
-    """A fixed point of ``step``, differentiable in what that closes over.
-
-    Summing the series of the step's Jacobian would take as long as the iteration did, and diverge
-    at a fixed point that only symmetry holds, such as two equal centers. A Krylov solver does not.
-    """
-    leaves, structure = jax.tree.flatten(point)
-    lanes = leaves[0].shape[-1]
-    ends = np.cumsum([x.size // lanes for x in leaves])[:-1]
-
-    def flat(tree: Any) -> Array:
-        pairs = zip(jax.tree.leaves(tree), leaves, strict=True)
-        return jnp.concatenate([jnp.broadcast_to(x, y.shape).reshape(-1, lanes) for x, y in pairs])
-
-    origin, scale = flat(point), flat(scales(point))
-
-    def moved(offset: Array) -> Any:
-        parts = zip(jnp.split(origin + scale * offset, ends), leaves, strict=True)
-        return jax.tree.unflatten(structure, [x.reshape(like.shape) for x, like in parts])
-
-    def residual(offset: Array) -> Array:
-        return offset - ratio(flat(step(moved(offset))) - origin, scale)
-
-    return moved(implicit(residual, jnp.zeros_like(origin), krylov.solve))
