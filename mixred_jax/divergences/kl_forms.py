@@ -23,6 +23,7 @@ from ..families.discrete import outcomes
 from ..families.inverse_wishart import harmonic_mean
 from ..families.operations import unsupported
 from ..families.product import summed
+from ..numerics.broadcasting import minus, scaled_change
 from ..numerics.cholesky import cholesky, factorize, logdet_gap
 from ..numerics.device import fenced
 from ..numerics.elementary import log_gap, ratio
@@ -75,18 +76,18 @@ def _gaussian_kl_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     value, precision = _value(gap, p_factors.root, q_factors.whitener), q_factors.inverse
     pull, slope = matvec(precision, gap), jnp.zeros_like(value)
     if not isinstance(gap_change, SymbolicZero):
-        slope += total(pull * gap_change)
+        slope += total(scaled_change(pull, gap_change))
     if not isinstance(p_change, SymbolicZero):
-        slope += total(total((precision - p_factors.inverse) * p_change)) / 2
+        slope += total(total(scaled_change(precision - p_factors.inverse, p_change))) / 2
     if not isinstance(q_change, SymbolicZero):
         bend = precision - gram(matmul(transpose(p_factors.root), precision)) - outer(pull, pull)
-        slope += total(total(bend * q_change)) / 2
+        slope += total(total(scaled_change(bend, q_change))) / 2
     return value, slope
 
 
 @kl.register
 def _(p: Gaussian, q: Gaussian) -> Array:
-    return _gaussian_kl(p.mean - q.mean, p.covariance, q.covariance)
+    return _gaussian_kl(minus(p.mean, q.mean), p.covariance, q.covariance)
 
 
 @kl.register

@@ -23,6 +23,7 @@ from ..families.gaussian import LOG_TWO_PI
 from ..families.gaussian_operations import crossed
 from ..families.operations import blend, entropy
 from ..families.product import summed
+from ..numerics.broadcasting import minus
 from ..numerics.cholesky import cholesky, factorize, logdet, logdet_and_distance, logdet_gap
 from ..numerics.elementary import log, log_gap, log_weighted_sum
 from ..numerics.lanes import select, total
@@ -49,7 +50,7 @@ log_overlap.register(Product, summed(log_overlap))
 @log_overlap.register
 def _(p: Gaussian, q: Gaussian, a: float, b: float) -> Array:
     spread, exists = crossed(p, q, a, b)
-    volume, distance = logdet_and_distance(spread, p.mean - q.mean)
+    volume, distance = logdet_and_distance(spread, minus(p.mean, q.mean))
     if a == b == 1:
         return -(volume + distance + len(p.mean) * LOG_TWO_PI) / 2
     shape = b * (volume - logdet(p.covariance)) + a * (volume - logdet(q.covariance))

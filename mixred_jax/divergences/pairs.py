@@ -11,7 +11,7 @@ from ..families import Family
 from ..families.screening import Screened
 from ..families.verbs import apply
 from ..mixture import Mixture
-from ..numerics.device import on_cpu
+from ..numerics.device import fenced, on_cpu
 from ..numerics.dispatch import Effort
 from ..numerics.lanes import expand, join, pick
 from .base import Divergence, require_divergence, require_family, row
@@ -41,7 +41,8 @@ def all_pairs(function: Callable[[Any, Any], Array], ps: Any, qs: Any) -> Array:
     split = jax.tree.map(
         lambda x: jnp.moveaxis(x.reshape(*x.shape[:-2], blocks, size, x.shape[-1]), -3, 0), padded
     )
-    return lax.collapse(lax.map(jax.checkpoint(block), split), 0, 2)[:count]
+    # Fused with the write into the whole matrix, the arithmetic would not be vectorised.
+    return lax.collapse(lax.map(jax.checkpoint(fenced(block)), split), 0, 2)[:count]
 
 
 def cost_matrix(p: Screened, q: Screened, divergence: Divergence) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from ..families import DiagonalGaussian, Family, Gaussian, Product
 from ..families.operations import factors, match_moments, rebuilt
 from ..families.product import by_factor, summed
+from ..numerics.broadcasting import minus, scaled_change
 from ..numerics.cholesky import Factors, factorize
 from ..numerics.elementary import interpolated, ratio
 from ..numerics.groups import Groups, centered
@@ -40,7 +41,8 @@ def _bures_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The rotation is optimal, so its own change does not count.
     (p, q), turn = primals, _turn(*primals[::-1])
     gap = p.root - matmul(q.root, turn)
-    change = gap * tangents[0].root - matmul(gap, transpose(turn)) * tangents[1].root
+    back = matmul(gap, transpose(turn))
+    change = scaled_change(gap, tangents[0].root) - scaled_change(back, tangents[1].root)
     return total(total(gap**2)), 2 * total(total(change))
 
 
@@ -73,7 +75,7 @@ class SquaredWasserstein(IteratedDivergence):
     def between(self, p: Any, q: Any) -> Array:
         if isinstance(p, Product):
             return summed(self.between)(p, q)
-        shift = total((p.mean - q.mean) ** 2)
+        shift = total(minus(p.mean, q.mean) ** 2)
         if isinstance(p, DiagonalGaussian):
             return shift + total((jnp.sqrt(p.variance) - jnp.sqrt(q.variance)) ** 2)
         return shift + _bures(factorize(p.covariance), factorize(q.covariance))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .batching import found
+from .broadcasting import linearly
 from .cholesky import factorize
 from .device import fenced
 from .elementary import epsilon
@@ -60,9 +61,14 @@ def _rotation_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     values, vectors = jnp.linalg.eigh(flip(matmul(transpose(turn), primals[0])))
     values, vectors = flip(values), flip(vectors.mT)
     values = jnp.maximum(values, epsilon(values) * values[-1])
-    change = matmul(matmul(transpose(matmul(turn, vectors)), tangents[0]), vectors)
-    spin = (change - transpose(change)) / (values + values[:, None])
-    return turn, matmul(matmul(turn, vectors), matmul(spin, transpose(vectors)))
+    turned = matmul(turn, vectors)
+
+    def response(change: Array) -> Array:
+        change = matmul(matmul(transpose(turned), change), vectors)
+        spin = (change - transpose(change)) / (values + values[:, None])
+        return matmul(turned, matmul(spin, transpose(vectors)))
+
+    return turn, linearly(response, tangents[0])
 
 
 def square_root(matrix: Array) -> Array:
