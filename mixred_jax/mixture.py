@@ -1,6 +1,7 @@
 """The container: weights beside components."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -18,6 +19,9 @@ from .numerics.dispatch import Shape
 from .numerics.elementary import log_weighted_sum, ratio
 from .numerics.indexing import indexed
 from .numerics.lanes import flip
+
+_BLOCK_PAIRS = 2**17  # of a point and a component, that are evaluated at once
+_SHORTEST_BLOCK = 32  # components, so that they fill whole vectors
 
 X64_ADVICE = (
     "JAX computes in float32 unless told otherwise: call "
@@ -181,8 +185,52 @@ def _refuse_truncation(weights: Any, components: Family) -> None:
 @jax.jit
 def log_mixture_density(weights: Array, components: Family, x: Any) -> Array:
     """For screened mixtures, and samples that have an axis for the components."""
-    logs = components.log_density(x)
-    return log_weighted_sum(jnp.broadcast_to(weights, logs.shape), logs, -1)
+    n = weights.shape[-1]
+    pairs = jax.eval_shape(lambda: components.log_density(x)).size
+    count = min(pairs // _BLOCK_PAIRS, n // _SHORTEST_BLOCK)
+    if count <= 1:
+        return _log_block((weights, components), x)
+    length, axis = -(-n // count), weights.ndim - 1
+
+    def split(mode: str, leaf: Array) -> Array:
+        leaf = jnp.pad(leaf, [(0, -n % length * (k == axis)) for k in range(leaf.ndim)], mode)
+        shape = (*leaf.shape[:axis], leaf.shape[axis] // length, length, *leaf.shape[axis + 1 :])
+        return jnp.moveaxis(leaf.reshape(shape), axis, 0)
+
+    padded = jax.tree.map(functools.partial(split, "edge"), components)
+    return _log_blocks((split("constant", weights), padded), x)
+
+
+def _log_block(block: tuple[Array, Family], x: Any) -> Array:
+    return log_weighted_sum(block[0], block[1].log_density(x), -1)
+
+
+def _over_blocks(
+    combine: Callable[[Array, Array], Array], start: float, blocks: Any, x: Any
+) -> Array:
+    like = _log_block(jax.tree.map(lambda leaf: leaf[0], blocks), x)
+
+    def step(so_far: Array, block: Any) -> tuple[Array, None]:
+        return combine(so_far, _log_block(block, x)), None
+
+    return jax.lax.scan(jax.checkpoint(step), jnp.full_like(like, start), blocks)[0]
+
+
+@jax.custom_jvp
+def _log_blocks(blocks: Any, x: Any) -> Array:
+    """A few components at a time, so that memory grows as points plus components in both passes."""
+    return _over_blocks(jnp.logaddexp, -np.inf, blocks, x)
+
+
+@_log_blocks.defjvp
+def _log_blocks_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    value = _log_blocks(*primals)
+
+    # A plain sum, unlike a sum in logs, need not keep its running total for the backward pass.
+    def add_share(so_far: Array, part: Array) -> Array:
+        return so_far + jnp.exp(jnp.where(jnp.isinf(value), 0, part - value))
+
+    return value, jax.jvp(functools.partial(_over_blocks, add_share, 0), primals, tangents)[1]
 
 
 @jax.jit(static_argnums=3)

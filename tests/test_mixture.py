@@ -159,3 +159,23 @@ def test_parameters_outside_the_domain_are_refused_by_name(components, cause):
 def test_data_without_an_estimate_are_refused(data):
     with pytest.raises(ValueError, match="no maximum-likelihood Gamma"):
         mr.Gamma.maximum_likelihood(data)
+
+
+def test_many_points_meet_the_components_in_blocks():
+    weights, means, variances = (x.copy() for x in arrays(random_mixture(3, (2, 131), 1)))
+    weights[0, :70] = 0
+    x = np.linspace(-60, 60, 4000).reshape(-1, 1, 1)
+
+    def densities(means, x):
+        logs = gaussian_mixture(weights, means, variances).log_prob(x)
+        return logs.sum(), logs
+
+    run = quick(jax.grad(densities, has_aux=True)).lower(means, x).compile()
+    assert run.memory_analysis().temp_size_in_bytes < 2 * len(x) * weights.nbytes
+    gradient, logs = run(means, x)
+    gap, variances = x - means[..., 0], variances[..., 0, 0]
+    each = stats.norm.logpdf(gap, 0, np.sqrt(variances))
+    expected = special.logsumexp(each, -1, weights)
+    shares = weights * np.exp(np.where(weights > 0, each - expected[..., None], 0))
+    np.testing.assert_allclose(logs, expected)
+    np.testing.assert_allclose(gradient[..., 0], (shares * gap / variances).sum(0), atol=1e-8)
