@@ -6,7 +6,7 @@ import pytest
 
 import mixred_jax as mr
 from tests import classic_oracles as oracle
-from tests.support import arrays, gaussian_mixture, random_arrays
+from tests.support import arrays, gaussian_mixture, quick, random_arrays
 
 N, SIZE, LANES = 9, 6, 8
 
@@ -98,3 +98,20 @@ def test_any_family_under_vmap_and_grad():
 def test_refusals_name_their_cause(options, message):
     with pytest.raises(ValueError, match=message):
         mr.prune(mr.Mixture(np.ones(3000), mr.Poisson(np.ones(3000))), **options)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.exhaustive)]
+)
+def test_running_sums_keep_the_order_of_many_removals(dtype):
+    weights, means, variances = random_arrays(5, (90,), 1)
+    weights, spread = weights**3, variances[:, 0] + variances[:, 0, 0]
+    overlaps = np.exp(-((means - means.T) ** 2) / spread / 2) / np.sqrt(spread)
+    left = weights / weights.sum()
+    while (left > 0).sum() > 5:
+        without = left * (1 - np.eye(90)) / (1 - left[:, None])
+        errors = np.einsum("ki,ij,kj->k", without - left, overlaps, without - left)
+        left = without[np.where(left > 0, errors, np.inf).argmin()]
+    mixture = gaussian_mixture(*(x.astype(dtype) for x in (weights, means, variances)))
+    labels = quick(lambda m: mr.prune(m, 5, by="cost").labels)(mixture)
+    np.testing.assert_array_equal(labels >= 0, left > 0)

@@ -26,7 +26,7 @@ from .clusters import live_first
 from .removal import removal_order
 from .results import Reduction, static_size
 
-#: The most components that pruning by cost takes. Its time grows as their cube.
+#: The most components that pruning by cost takes. It keeps a matrix of all pairs.
 MAX_BY_COST = 2048
 
 

@@ -10,8 +10,11 @@ from jax import Array, lax
 
 from ..divergences.overlap import log_likeness
 from ..divergences.pairs import all_pairs
+from ..numerics.device import on_cpu
 from ..numerics.elementary import epsilon, log, ratio
 from ..numerics.lanes import greatest, least, least_and_index, slots, take, total
+
+_MOST_SUBTRACTIONS = 64  # from the running sums, before they are formed again
 
 
 class Measured(NamedTuple):
@@ -56,17 +59,31 @@ class Remainders(NamedTuple):
     log_whole: Array
 
 
-def remainders(weights: Array, log_norms: Array, cosines: Array) -> Remainders:
-    """From the ``cosines[n, n, lanes]`` of all pairs, by one pass over them.
+class _Sums(NamedTuple):
+    """The longest component is left out of them, since the others would be lost in its rounding."""
 
-    The longest component is summed apart, since the others would be lost in its rounding.
-    """
-    own = log(weights) + log_norms
+    lead: Array
+    others: Array  # their lengths, in any unit
+    pull: Array  # the sum of those times their cosines with each component
+
+
+def _summed(own: Array, cosines: Array) -> _Sums:
     lead = least_and_index(-own)[1]
+    rest = jnp.where(slots(own) == lead, -jnp.inf, own)
+    others = jnp.where(rest == -jnp.inf, 0, jnp.exp(rest - greatest(rest)))
+    return _Sums(lead, others, total(cosines * others[:, None]))
+
+
+def remainders(
+    weights: Array, log_norms: Array, cosines: Array, sums: _Sums | None = None
+) -> Remainders:
+    """From the ``cosines[n, n, lanes]`` of all pairs, by one pass over them or from its sums."""
+    own = log(weights) + log_norms
+    lead, others, pull = sums or _summed(own, cosines)
     is_lead = slots(own) == lead
-    top, second = greatest(own), greatest(jnp.where(is_lead, -jnp.inf, own))
-    others = jnp.where(is_lead | (weights == 0), 0, jnp.exp(own - second))
-    pull = total(cosines * others[:, None])
+    top, second = take(own, lead), greatest(jnp.where(is_lead, -jnp.inf, own))
+    if sums:
+        others, pull = (ratio(x, greatest(others)) for x in (others, pull))
     energy, scale = total(others * pull), jnp.exp(second - top)
     whole = 1 + scale * (2 * total(jnp.where(is_lead, pull, 0)) + scale * energy)
     overlap = jnp.where(is_lead, pull, scale * (pull - others) + take(cosines, lead))
@@ -95,16 +112,34 @@ def removal_order(weights: Array, components: Any, threshold: Array) -> tuple[Ar
     cosines = all_pairs(cosine, items, items)
     limit = log(threshold) - 2 * log(total(weights))
 
-    def step(t: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        shares, order, first_costly = carry
-        errors = log_removal_errors(shares, remainders(shares, items.log_norm, cosines))
+    def afresh(shares: Array) -> _Sums:
+        return _summed(jnp.where(shares > 0, log(shares) + items.log_norm, -jnp.inf), cosines)
+
+    def updated(t: Array, sums: _Sums, shares: Array, gone: Array) -> _Sums:
+        """The sums less one term, unless much of them would cancel or rounding has built up."""
+        if not on_cpu():  # where a branch would wait for the host
+            return afresh(shares)
+        others = jnp.where(shares > 0, sums.others, 0)
+        pull = sums.pull - total(sums.others - others) * take(cosines, gone)
+        stale = (gone == sums.lead) | (greatest(others) < 0.5)
+        stale &= total((shares > 0).astype(jnp.int32)) > 1
+        return lax.cond(
+            stale.any() | (t % _MOST_SUBTRACTIONS == 0),
+            lambda: afresh(shares),
+            lambda: _Sums(sums.lead, others, pull),
+        )
+
+    def step(t: Array, carry: tuple) -> tuple:
+        shares, sums, order, first_costly = carry
+        errors = log_removal_errors(shares, remainders(shares, items.log_norm, cosines, sums))
         error, cheapest = least_and_index(least_live(errors, shares > 0))
         gone = (slots(shares) == cheapest) & (total((shares > 0).astype(jnp.int32)) > 1)
         first_costly = jnp.minimum(first_costly, jnp.where(error <= limit, n, t))
-        return shares_of(jnp.where(gone, 0, shares)), jnp.where(gone, t, order), first_costly
+        shares = shares_of(jnp.where(gone, 0, shares))
+        return shares, updated(t, sums, shares, cheapest), jnp.where(gone, t, order), first_costly
 
     last = jnp.full_like(weights, n, jnp.int32)
-    start = shares_of(weights), last, last[0]
-    _, order, first_costly = lax.fori_loop(jnp.int32(0), jnp.int32(n - 1), step, start)
+    start = shares_of(weights), afresh(shares_of(weights)), last, last[0]
+    *_, order, first_costly = lax.fori_loop(jnp.int32(0), jnp.int32(n - 1), step, start)
     exists = least((items.log_norm < jnp.inf) | (weights == 0))
     return order.astype(weights.dtype), order >= first_costly, exists
