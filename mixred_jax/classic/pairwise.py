@@ -25,7 +25,7 @@ from ..reduction.halting import MaxMergeCost
 from ..reduction.loops import descent_effort
 from ..reduction.pruning import setting
 from ..reduction.results import Reduction, static_size
-from ..reduction.rules import BarycenterRule, MergeRule, part
+from ..reduction.rules import MergeRule, part
 from .common import is_elementary, matched, require_gaussians, whitener_of
 
 _ENTRYWISE_LIMIT = 8  # up to this dimension a sum over a matrix is unrolled into one kernel
@@ -160,9 +160,18 @@ def salmond_joining(
 
 
 @dataclass(frozen=True)
-class _UnweightedRule(BarycenterRule):
+class _UnweightedRule(MergeRule):
+    weighted: MergeRule
+
+    def pack(self, weights: Array, components: Any) -> Any:
+        return self.weighted.pack(weights, components)
+
     def cost(self, p: Weighted, q: Weighted) -> Array:
-        return self.divergence.between(p.item[0], q.item[0])
+        # Between weights of 2 the bound is the distance itself.
+        return self.weighted.cost(*(Weighted(2 * jnp.sign(x.weight), x.item) for x in (p, q)))
+
+    def merge(self, p: Weighted, q: Weighted) -> Any:
+        return self.weighted.merge(p, q)
 
 
 def w2_local(mixture: Mixture, size: int) -> Reduction:
@@ -179,5 +188,5 @@ def w2_local(mixture: Mixture, size: int) -> Reduction:
     """
     divergence = SquaredWasserstein()
     usual = rule_for(mixture, divergence)
-    rule = _UnweightedRule(usual.operations, usual.numbers, divergence)
+    rule = _UnweightedRule(usual.operations, usual.numbers, usual)
     return _descend(mixture, size, rule, divergence)
