@@ -187,8 +187,9 @@ GROUPS: dict[str, dict[str, Row]] = {
             for d in (W2, mr.Jeffreys(), mr.Bhattacharyya(), mr.ISE())
         },
         **{
+            # Pearson's and Neyman's values, and so their slopes, reach the end of the float range.
             f"pairwise:{_named(d)}": Row(
-                lambda p, b, d=d: mr.pairwise(p, b.components, d), "components start"
+                lambda p, b, d=d: mr.pairwise(p, b.components, d).clip(max=1e9), "components start"
             )
             for d in (mr.JensenRenyi(), mr.Pearson(), mr.Neyman())
         },

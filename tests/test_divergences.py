@@ -337,3 +337,11 @@ def test_closed_forms_hold_no_matrix_for_each_pair():
     leaves = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((n,), (n, d), (n, d, d))]
     measure = quick(lambda *x: mr.mixture_divergence(gaussian_mixture(*x), gaussian_mixture(*x)))
     assert measure.lower(*leaves).compile().memory_analysis().temp_size_in_bytes < 4 * n * n * d
+
+
+def test_a_pair_that_overflows_leaves_the_gradient_of_the_others_alone():
+    def nearest(mean):
+        others = mr.Gaussian(np.array([[0.5], [100.0]]), np.eye(1))
+        return mr.pairwise(mr.Gaussian(mean, np.eye(1)), others, mr.Pearson()).min()
+
+    np.testing.assert_allclose(quick(jax.grad(nearest))(np.zeros((1, 1))), -0.5 * np.exp(0.25))

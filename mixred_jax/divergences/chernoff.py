@@ -26,7 +26,8 @@ class ChernoffFamily(IteratedDivergence):
         return 1 / (self.alpha * (1 - self.alpha))
 
     def from_log_coefficient(self, log_c: Array) -> Array:
-        finite = log_c < jnp.inf
+        # What overflows is infinite too, and its slope must not spoil those of other pairs.
+        finite = log_c < math.floor(10 * math.log(jnp.finfo(log_c.dtype).max)) / 10
         value = -jnp.expm1(jnp.where(finite, log_c, 0)) * self.per_deficit
         return jnp.where(finite, value, jnp.inf)
 
