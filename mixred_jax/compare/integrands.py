@@ -14,6 +14,7 @@ from ..divergences import KL, Divergence, Jeffreys, ReverseKL
 from ..divergences.base import Weighted
 from ..families import DiagonalGaussian, Family, Gaussian
 from ..mixture import log_mixture_density
+from ..numerics.lanes import expand
 
 #: The most components that a verb takes where it must integrate on `integration_nodes`.
 MAX_INTEGRATED = 4096
@@ -50,14 +51,18 @@ def log_densities(mixture: Weighted, x: Any) -> Array:
     """The mixture's log density at each sample, a block at a time in both passes."""
     size = sum(leaf.size for leaf in jax.tree.leaves(mixture.item))
 
-    @jax.checkpoint
-    def at(sample: Any) -> Array:
-        row = jax.tree.map(lambda part: part[None], sample)
-        return log_mixture_density(mixture.weight, mixture.item, row)
-
     count = len(jax.tree.leaves(x)[0])
-    most = max(_BLOCK_NUMBERS // size, 64)
-    return jax.vmap(at)(x) if count <= most else lax.map(at, x, batch_size=most)
+    blocks = -(-count // max(_BLOCK_NUMBERS // size, 64))
+
+    @jax.checkpoint
+    def at(samples: Any) -> Array:
+        return log_mixture_density(mixture.weight, mixture.item, expand(samples, 1))
+
+    def split(part: Array) -> Array:
+        padded = jnp.concatenate([part, part[: -count % blocks]])
+        return padded.reshape(blocks, -1, *part.shape[1:])
+
+    return at(x) if blocks == 1 else lax.map(at, jax.tree.map(split, x)).ravel()[:count]
 
 
 def is_univariate_gaussian(components: Family) -> bool:
