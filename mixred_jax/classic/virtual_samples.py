@@ -110,7 +110,7 @@ def _iterate(model: Model, start: Screened, steps: int) -> tuple[Fit, Array]:
     fixed, fit = lax.stop_gradient((model, fit))
     fit, converged = found(iterate(fixed.step, fit, 1, limits, units))
     scale = Fit(jnp.ones_like(fit.log_shares), scales(fit.centers))
-    return with_krylov_derivative(model.step, fit, scale), converged
+    return with_krylov_derivative(model.step, fit, 1, scale), converged
 
 
 def finish(

@@ -3,6 +3,7 @@
 Every function here takes ``rank``, the number of trailing axes that tell the problems apart.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -123,14 +124,14 @@ def with_derivative(step: Callable[[Any], Any], point: Any, rank: int, steps: in
     return implicit(residual, point, neumann)
 
 
-def with_krylov_derivative(step: Callable[[Any], Any], point: Any, scales: Any) -> Any:
-    """`with_derivative` for a slow iteration over one axis of lanes, in the units ``scales``.
+def with_krylov_derivative(step: Callable[[Any], Any], point: Any, rank: int, scales: Any) -> Any:
+    """`with_derivative` for a slow iteration, in the units ``scales``.
 
     Summing the series of the step's Jacobian would take as long as the iteration did, and diverge
     at a fixed point that only symmetry holds, such as two equal centers. A Krylov solver does not.
     """
     leaves, structure = jax.tree.flatten(point)
-    lanes = leaves[0].shape[-1]
+    lanes = math.prod(leaves[0].shape[leaves[0].ndim - rank :])
     ends = np.cumsum([x.size // lanes for x in leaves])[:-1]
 
     def flat(tree: Any) -> Array:
@@ -146,4 +147,5 @@ def with_krylov_derivative(step: Callable[[Any], Any], point: Any, scales: Any) 
     def residual(offset: Array) -> Array:
         return offset - ratio(flat(step(moved(offset))) - origin, scale)
 
-    return moved(implicit(residual, jnp.zeros_like(origin), krylov.solve))
+    # Under `vmap` the root must be mapped, as its derivative is, and a constant would not be.
+    return moved(implicit(residual, 0 * origin, krylov.solve))

@@ -78,7 +78,7 @@ def refine_softly(
         footprint = len(live) * sum(x.nbytes for x in jax.tree.leaves(problem)) // live.shape[-1]
         centers, live, settled = choose(search, footprint, problem, centers, live)
         centers = with_krylov_derivative(
-            lambda x: _moved(problem, plan_for(x), x)[0], centers, scales(centers)
+            lambda x: _moved(problem, plan_for(x), x)[0], centers, 1, scales(centers)
         )
     plan = plan_for(centers)
 
