@@ -76,7 +76,8 @@ def _sum_of_roots(squares: list[Array], last: Array) -> Array:
     first, *others = squares
     if not others:
         return jnp.sqrt(first + 2 * last)
-    second, third, fourth = (*others, last) if len(others) == 2 else (*others, last**2, 0.0)
+    second = others[0]
+    third, fourth = (others[1], last) if len(others) == 2 else (last**2, jnp.zeros_like(last))
     # Newton's method for e_2**2 = second + 2 e_1 e_3 - 2 e_4 descends from any upper bound.
     e_2 = jnp.sqrt(3 * (len(squares) - 1) * second)
     for _ in range(len(squares) + (4 if last.dtype == jnp.float64 else 2)):
