@@ -198,3 +198,12 @@ PAIR = [TARGET, TARGET]
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.exhaustive
+def test_float32_converges_where_the_target_is_nearly_an_average_of_the_sources():
+    weights, means, covariances = random_arrays(8, (32, 5), 3, "float32", spread=5.0)
+    sources = mr.Gaussian(means, covariances)
+    result = mr.fusion.optimal_weights(sources, mr.Mixture(weights, sources))
+    assert result.converged.all()
+    np.testing.assert_allclose(result.weights, weights / weights.sum(1, keepdims=True), atol=0.01)

@@ -79,7 +79,10 @@ def _arithmetic_slopes(weights: Array, channel: _Channel) -> Array:
     average = jnp.einsum("sl,lsj->lj", weights, channel.relative, precision=lax.Precision.HIGHEST)
     logs = log(jnp.maximum(average, jnp.finfo(average.dtype).tiny))
     cross = jnp.einsum("lsj,lj->sl", channel.chances, logs, precision=lax.Precision.HIGHEST)
-    return channel.own.T - cross - jnp.minimum(channel.from_target.T, _HOPELESS)
+    to_average, to_target = channel.own.T - cross, jnp.minimum(channel.from_target.T, _HOPELESS)
+    # The tolerance follows the slopes' size, so a common constant restores what cancels in them.
+    cancelled = total(weighted(weights, jnp.minimum(to_average, to_target)))
+    return to_average - to_target - lax.stop_gradient(cancelled)
 
 
 def _normalized(weights: Array, axis: int) -> Array:
