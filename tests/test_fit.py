@@ -370,3 +370,13 @@ ONES = np.ones((4, 2))
 def test_bad_input_is_named(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mr.fit(KEY, data, **{"size": 2} | options)
+
+
+@pytest.mark.exhaustive
+def test_values_that_differ_by_rounding_are_no_spike():
+    rest = np.random.default_rng(0).gamma(4, 1, 200)
+    equal, rounded = (
+        mr.fit(jax.random.key(0), np.r_[steps, rest], 2, mr.Gamma).log_likelihood
+        for steps in (np.full(100, 0.1), np.diff(np.arange(101) * 0.1))
+    )
+    np.testing.assert_allclose(rounded, equal, rtol=1e-6)

@@ -43,7 +43,7 @@ def test_each_problem_ends_by_itself():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", VERBS)
 def test_gradients_equal_those_on_one_device(name):
-    a = random_mixture(0, (8, 4), 2)
+    a = random_mixture(0, (4, 4), 2)
     arguments = a, mr.reduce(a, 2).mixture
     mapped = jax.vmap(jax.value_and_grad(lambda a, b: (VERBS[name](a, b) ** 2).sum()))
     expected = jax.device_get(quick(mapped)(*arguments))

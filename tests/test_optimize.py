@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
 import mixred_jax as mr
-from tests.support import arrays, crouse, gaussian_mixture, moments, quick
+from tests.support import arrays, crouse, gaussian_mixture, moments, quick, random_arrays
 from tests.transport_oracles import live
 
 
@@ -177,3 +177,14 @@ def test_the_least_ise_has_the_gradient_of_the_ise_at_the_optimum():
     found, best = quick(jax.grad(least, has_aux=True))(crouse())
     for actual, expected in zip(arrays(found), arrays(jax.grad(at)(crouse(), best)), strict=True):
         assert_allclose(actual, expected, atol=1e-8)
+
+
+@pytest.mark.exhaustive
+def test_a_point_mass_does_not_stop_the_search():
+    weights, means, covariances = random_arrays(0, (6, 6), 1)
+    covariances[1:, 0] = 0
+    mixture = gaussian_mixture(weights, means, covariances)
+    start = mr.reduce(mixture, 3).mixture
+    best = mr.optimize(mixture, start, mr.ISE())
+    np.testing.assert_allclose(best.loss, mr.mixture_divergence(mixture, best.mixture))
+    np.testing.assert_array_less(best.loss, 0.9 * mr.mixture_divergence(mixture, start))

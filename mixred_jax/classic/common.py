@@ -137,7 +137,7 @@ def run_refiner(
     require_mixture(start, "start")
     require_divergence(KL(), mixture.components, merging=True)
     require_plan_fits(mixture.slots, start.slots)
-    numbers, operations = pair_effort(mixture, start, KL())
+    numbers, operations, _ = pair_effort(mixture, start, KL())
     return apply(
         kernel,
         {"mixture": mixture.parts, "start": start.parts, **(others or {})},

@@ -71,7 +71,7 @@ def transport(
     """
     _require_comparable(a, b, divergence)
     require_solvable(a.slots, b.slots)
-    numbers, operations = pair_effort(a, b, divergence)
+    numbers, operations, _ = pair_effort(a, b, divergence)
     return apply(
         _transport,
         {"mixture a": a.parts, "mixture b": b.parts},

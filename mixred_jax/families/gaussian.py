@@ -8,16 +8,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..numerics.broadcasting import minus, times
 from ..numerics.cholesky import cholesky, factorize
+from ..numerics.device import moved
 from ..numerics.groups import Groups, centered
 from .base import Family, Parameter, out_of_float32
 
 LOG_TWO_PI = math.log(2 * math.pi)
+_UNROLLED_LIMIT = 6  # dimensions up to which a density is one kernel
 _LARGEST_SHIFT = 0.01  # of a standard deviation, by which float32 may move a mean
 
 
 def _times(matrix: Array, vector: Array) -> Array:
     return jnp.einsum("...ij,...j->...i", matrix, vector, precision=lax.Precision.HIGHEST)
+
+
+def _squared_distance(whitener: Array, x: Array, mean: Array) -> Array:
+    d = mean.shape[-1]
+    if d > _UNROLLED_LIMIT:
+        return (_times(whitener, x - mean) ** 2).sum(-1)
+    # Entry by entry, no vector is written for each pair of a point and a component.
+    lower, *ends = moved(_entries)(whitener, x, mean)
+    gap = [minus(*pair) for pair in zip(*ends, strict=True)]
+    rows = (sum(times(lower[i][k], gap[k]) for k in range(i + 1)) for i in range(d))
+    return jnp.asarray(sum(row**2 for row in rows))
+
+
+def _entries(matrix: Array, *vectors: Array) -> tuple:
+    rows = [
+        jnp.unstack(row, axis=-1)[: i + 1] for i, row in enumerate(jnp.unstack(matrix, axis=-2))
+    ]
+    return rows, *(jnp.unstack(vector, axis=-1) for vector in vectors)
 
 
 def _sample_mean(data: Array, shares: Array) -> tuple[Array, Array]:
@@ -44,7 +65,7 @@ class Gaussian(Family):
 
     def log_density(self, x: Array) -> Array:
         factors = factorize(self.covariance.T)
-        distance = (_times(factors.whitener.T.mT, x - self.mean) ** 2).sum(-1)
+        distance = _squared_distance(factors.whitener.T.mT, x, self.mean)
         return -(distance + factors.logdet.T + self.mean.shape[-1] * LOG_TWO_PI) / 2
 
     @classmethod

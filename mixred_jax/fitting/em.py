@@ -8,19 +8,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..families import Product
-from ..families.operations import factors, rebuilt
+from ..families.operations import factors, rebuilt, scales
 from ..families.screening import Result, Screened
 from ..mixture import Mixture
 from ..numerics.batching import found
 from ..numerics.device import fenced
 from ..numerics.elementary import epsilon, log, ratio
-from ..numerics.fixed_point import with_derivative
+from ..numerics.fixed_point import with_krylov_derivative
 from ..numerics.lanes import flip, greatest, total
 from .samples import Chunks, DataSet, Model, accumulated, chunked, screened
 
 #: What is added to every spread, relative to the least among the starts and the spikes found.
 FLOOR = 1e-6
-_DERIVATIVE_STEPS = 1000
 
 State = tuple[Array, tuple]  # the weights, and the components factor by factor
 
@@ -177,9 +176,8 @@ def _fit_one(model: Model, start: Mixture, data: DataSet, tolerance: Array, most
     state, floors, converged, count = found(
         _converge(model, *lax.stop_gradient((first, data, chunks, tolerance)), most)
     )
-    state = with_derivative(
-        lambda x: _step(model, x, chunks, floors)[1], state, 0, _DERIVATIVE_STEPS
-    )
+    units = jnp.where(state[0] > 0, state[0], 1), tuple(flip(scales(flip(x))) for x in state[1])
+    state = with_krylov_derivative(lambda x: _step(model, x, chunks, floors)[1], state, 0, units)
 
     expect = _expectation(model, state)
     likelihood = data.mass * accumulated(lambda chunk: expect(chunk)[0], chunks)

@@ -148,7 +148,10 @@ class _ShapeEstimator(Estimator):
         def spreads(k: Array) -> Array:
             (gaps,) = self.gaps(jax.tree.map(lambda leaf: leaf[k, None], components), x)
             near = jnp.where(gaps <= NEAR * spread[k], shares, 0)
-            real = is_spike((entries != central(entries, gaps, near)).any(0), near)
+            center = central(entries, gaps, near)
+            # Values that are equal but for the rounding of earlier arithmetic are one value.
+            differs = jnp.abs(entries - center) > epsilon(x) ** 0.8 * jnp.abs(center).max()
+            real = is_spike(differs.any(0), near)
             return jnp.where(real, spread[k], jnp.inf)
 
         return least_among(live & (floor > DISTORTING * spread), spreads, floor)
@@ -250,8 +253,9 @@ class ExponentialEstimator(Estimator):
     def estimate(self, anchors: Any, means: Any, shares: Array, floor: Array) -> Any:
         # The guard outweighs the rounding of the moments, so it shrinks where all of them do.
         leaves = jax.tree.leaves(lax.stop_gradient(means))
-        sizes = jnp.abs(jnp.concatenate([x.reshape(len(x), -1) for x in leaves], 1))
-        usual = (lax.stop_gradient(shares)[:, None] * sizes).sum(0)
+        moments = jnp.concatenate([x.reshape(len(x), -1) for x in leaves], 1)
+        # The whole data's moments are the same at every step, so the guard can settle.
+        sizes, usual = jnp.abs(moments), jnp.abs((lax.stop_gradient(shares * moments.T)).sum(1))
         trace = epsilon(sizes) ** 0.75 * jnp.clip(ratio(sizes, usual).max(1), epsilon(sizes), 1)
 
         def guarded(mean: Array) -> Array:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .broadcasting import linearly
 from .device import fenced
 from .elementary import epsilon, log, log_gap, log_product
 from .lanes import slots, total
@@ -122,9 +123,13 @@ def factorize(matrix: Array) -> Factors:
 @factorize.defjvp
 def _factorize_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
     root, whitener = factors = factorize(*primals)
-    white = matmul(matmul(whitener, symmetrized(*tangents)), transpose(whitener))
-    lower = white * ((slots(white) >= slots(white[0])) - identity(white) / 2)
-    return factors, Factors(matmul(root, lower), -matmul(lower, whitener))
+
+    def response(change: Array) -> Factors:
+        white = matmul(matmul(whitener, symmetrized(change)), transpose(whitener))
+        lower = white * ((slots(white) >= slots(white[0])) - identity(white) / 2)
+        return Factors(matmul(root, lower), -matmul(lower, whitener))
+
+    return factors, linearly(response, *tangents)
 
 
 @jax.custom_jvp

@@ -35,6 +35,11 @@ class Effort(NamedTuple):
 
     numbers: int
     operations: int
+    on_accelerator: int = 0  # further numbers that are held there
+
+    def footprint(self, itemsize: int) -> int:
+        """The bytes that are held, under the plan that is being traced."""
+        return (self.numbers + (0 if on_cpu() else self.on_accelerator)) * itemsize
 
 
 class Job(NamedTuple):
@@ -118,7 +123,7 @@ def _flatten(job: Job, operands: tuple) -> tuple:
 def _run_flat(job: Job, operands: tuple) -> Any:
     itemsize = max(x.dtype.itemsize for x in jax.tree.leaves(operands))
     kernel = functools.partial(job.kernel, **dict(job.settings))
-    return over_batch(kernel, job.effort.numbers * itemsize, *operands)
+    return over_batch(kernel, job.effort.footprint(itemsize), *operands)
 
 
 def _run(job: Job, operands: tuple, sharding: NamedSharding | None) -> Any:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .broadcasting import apart
+
 _MOST_FACTORS = 128  # the product of this many mantissas fits in float32
 
 
@@ -131,5 +133,5 @@ def log_weighted_sum(weights: Array, logs: Array, axis: int) -> Array:
     live = weights != 0
     terms = jnp.where(live, logs + log(jnp.where(live, weights, 1)), -jnp.inf)
     top = lax.stop_gradient(terms.max(axis, keepdims=True))
-    rest = jnp.exp(jnp.where(jnp.isinf(top), 0, terms - top)).sum(axis)
+    rest = apart(jnp.exp(jnp.where(jnp.isinf(top), 0, terms - top))).sum(axis)
     return top.squeeze(axis) + log(rest)

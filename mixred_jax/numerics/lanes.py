@@ -106,7 +106,8 @@ def running_total(x: Array) -> Array:
 
     if not (on_cpu() and len(x)):
         return x.cumsum(0, x.dtype)
-    return single_kernel(lambda x: lax.scan(step, jnp.zeros_like(x[0]), x)[1])(x)
+    # A constant start can become an unused argument of the routine, on which XLA aborts.
+    return single_kernel(lambda x: lax.scan(step, ((x[0] > 0) & False).astype(x.dtype), x)[1])(x)
 
 
 def at_slots(x: Array, index: Array) -> Any:
@@ -123,7 +124,9 @@ def take(tree: Tree, index: Array) -> Tree:
 def put(tree: Tree, index: Array, values: Tree) -> Tree:
     """Undo `take`: write ``values`` to the slots ``index``."""
     if not in_single_kernel():
-        return jax.tree.map(lambda x, new: at_slots(x, index).set(new, **IN_BOUNDS), tree, values)
+        # Where indices may repeat, the derivative keeps a mask of all slots for each write.
+        options = IN_BOUNDS | {"unique_indices": index.ndim == 1}
+        return jax.tree.map(lambda x, new: at_slots(x, index).set(new, **options), tree, values)
 
     def write(lane: Array, x: Array, new: Array) -> Array:
         column = lax.dynamic_index_in_dim(new, lane, new.ndim - 1, **_NOT_NEGATIVE)[..., None]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .broadcasting import times
 from .device import fenced
 from .lanes import slots
 
@@ -26,7 +27,7 @@ def symmetrized(matrix: Array) -> Array:
 
 
 def outer(left: Array, right: Array) -> Array:
-    return left[:, None] * right
+    return times(left[:, None], right)
 
 
 @jax.custom_jvp

@@ -13,7 +13,7 @@ from ..families.screening import Screened
 from ..numerics.elementary import epsilon, ratio, weighted
 from ..numerics.groups import Groups
 from ..numerics.lanes import greatest, over_events, running_total, slots, total
-from .loops import History
+from .merges import History
 from .results import replay_step
 
 

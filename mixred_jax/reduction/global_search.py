@@ -23,7 +23,7 @@ from ..numerics.batching import choose
 from ..numerics.dispatch import Effort
 from ..numerics.elementary import epsilon, weighted
 from ..numerics.lanes import first, least_and_index, slots, take, total, window
-from .loops import History
+from .merges import History
 from .results import Reduction, from_history, replay_step, static_size
 
 #: The most components that `reduce_global` takes.

@@ -38,23 +38,18 @@ _MATRIX_LIMIT = 4096  # slots; beyond, no cost matrix is stored and memory is li
 _SCAN_LIMIT = 52  # slots up to which, on a CPU, a pass over the matrix is quicker than row minima
 _VECTOR = 16  # slots are padded to whole vectors, which are quicker than a remainder
 _COSTLY = 2000  # operations for each pair, above which nothing else in the loop matters
-_TILES_LIMIT = 32_768  # slots, whose tiles take 2 GB in float32
+_TILES_LIMIT = 20_480  # slots, whose tiles take 1.7 GB in float64
 
 
 def descent_effort(rule: MergeRule, n: int) -> Effort:
-    if _tiles(n):
-        return Effort(Tiling.of(n).keys + n * rule.numbers, n * n * rule.operations)
     matrix = n * n // 2 if _scans(rule, n, lanes=2) else 0
-    return Effort(matrix + n * rule.numbers, n * n * rule.operations + matrix * n)
-
-
-def _tiles(n: int) -> bool:
-    return not on_cpu() and n <= _TILES_LIMIT
+    tiles = Tiling.of(n).keys if n <= _TILES_LIMIT else 0
+    operations = n * n * rule.operations + matrix * n
+    return Effort(matrix + n * rule.numbers, operations, max(tiles - matrix, 0))
 
 
 def _scans(rule: MergeRule, n: int, lanes: int) -> bool:
-    if not on_cpu():
-        return False
+    """Whether a CPU scans the matrix."""
     if rule.operations > _COSTLY:
         return n <= min(rule.operations // 16, _MATRIX_LIMIT)
     return n <= _SCAN_LIMIT and lanes > 1
@@ -62,7 +57,7 @@ def _scans(rule: MergeRule, n: int, lanes: int) -> bool:
 
 def descend(rule: MergeRule, weights: Array, components: Any, steps: int) -> History:
     """The first ``steps`` steps of the descent of each mixture ``weights[n, lanes]``."""
-    footprint = descent_effort(rule, len(weights)).numbers * weights.dtype.itemsize
+    footprint = descent_effort(rule, len(weights)).footprint(weights.dtype.itemsize)
     return choose(functools.partial(_descend, rule, steps), footprint, weights, components)
 
 
@@ -72,12 +67,11 @@ def _descend(rule: MergeRule, steps: int, weights: Array, components: Any) -> Hi
     if not steps:
         return history
     state, unit = packed(rule, weights, components)
-    if _tiles(len(weights)):
+    if not on_cpu() and len(weights) <= _TILES_LIMIT:
         kept, gone, cost = tiled_descent(rule, state, steps)
     else:
-        loop = functools.partial(
-            _matrix_scan if _scans(rule, *weights.shape) else _each_by_row_minima, rule
-        )
+        scans = on_cpu() and _scans(rule, *weights.shape)
+        loop = functools.partial(_matrix_scan if scans else _each_by_row_minima, rule)
         kept, gone, cost = (single_kernel(loop) if rule.elementary else loop)(state, history)
     return History(kept, gone, jnp.where(cost > 0, cost * unit, 0))
 

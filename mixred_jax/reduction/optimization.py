@@ -24,8 +24,8 @@ from ..families.operations import constrained, unconstrained
 from ..families.screening import Result, Screened, poison
 from ..families.verbs import apply
 from ..mixture import Mixture, require_mixture
-from ..numerics.dispatch import Effort
-from ..numerics.lanes import expand, flip, select, take
+from ..numerics.dispatch import Effort, is_eager
+from ..numerics.lanes import expand, flip, greatest, over_events, select, take
 from ..numerics.meshes import batch_sharding, on_each_device
 from ..numerics.optimizers import minimize
 from .clusters import live_first
@@ -53,6 +53,7 @@ class _Problem(Result):
     start: Mixture
     origin: Any  # the start's components with their floor, from which coordinates are measured
     target: Any  # for a closed form: the floored mixture, and the log of its likeness with itself
+    is_floored: Array
 
 
 def optimize(
@@ -110,6 +111,9 @@ def optimize(
         refusal=lambda _: "the start has no component of positive weight",
         is_closed_form=is_closed_form,
     )
+    # A floor is taken from both mixtures, so with one the likeness moves with the candidate.
+    if not is_eager() or problem.is_floored.any():
+        problem = dataclasses.replace(problem, target=None)
     if tolerance is None:
         tolerance = 1e-7 if problem.start.weights.dtype == jnp.float64 else 1e-4
     steps = static_size(max_iterations, "max_iterations")
@@ -122,11 +126,13 @@ def _prepare(mixture: Screened, start: Screened, is_closed_form: bool) -> _Probl
     weights, components, floored = take(parts, live_first(start.weights > 0)[1])
     ok = mixture.ok & can_receive(mixture, start)
     target = Weighted(mixture.weights, mixture.floored)
+    lift = jax.tree.map(lambda x, y: jnp.abs(x - y), mixture.floored, mixture.components)
     return _Problem(
         Mixture.unchecked(mixture.weights, mixture.components),
         Mixture.unchecked(weights, components),
         floored,
         (target, log_mixture_likeness(target, target)) if is_closed_form else None,
+        over_events(greatest, lift, 1) > 0,
         ok=ok,
         converged=ok,
     )
@@ -178,7 +184,7 @@ def _optimize_one(
     original, (moved, unmoved) = lax.stop_gradient((mixture, (found.mixture, start)))
     if problem.target is None:
         last, first = found.loss, _evaluate(loss, original, unmoved)
-    else:  # the search kept one floor, while `mixture_divergence` takes it from both mixtures
+    else:  # by one formula, so that rounding does not decide
         both = jax.tree.map(lambda *x: jnp.stack(x), moved, unmoved)
         last, first = mixture_divergence(original, both, loss)
     better = (last < first) | (jnp.isnan(first) & ~jnp.isnan(last))
@@ -197,7 +203,10 @@ _with_slope_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _evaluate(loss: Any, mixture: Mixture, candidate: Mixture) -> Array:
-    result = loss(mixture, candidate)
+    is_closed_form = isinstance(loss, Divergence)
+    result = (
+        mixture_divergence(mixture, candidate, loss) if is_closed_form else loss(mixture, candidate)
+    )
     value = jnp.asarray(getattr(result, "cost", getattr(result, "value", result)))
     if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
         raise ValueError(

@@ -25,7 +25,7 @@ from ..numerics.elementary import ratio
 from ..numerics.groups import Groups
 from ..numerics.lanes import expand, greatest, least_and_index, put, select, take, total
 from .clusters import from_partition, recentered
-from .loops import packed
+from .merges import packed
 from .results import Reduction, static_size
 from .rules import MergeRule, merge_rule
 

@@ -70,7 +70,7 @@ def refine(
     if keep_weights:
         transport.require_solvable(mixture.slots, start.slots)
     smoothing = transport.smoothing(temperature)
-    numbers, operations = transport.pair_effort(mixture, start, divergence)
+    numbers, operations, _ = transport.pair_effort(mixture, start, divergence)
     settings = {"keep_weights": bool(keep_weights)} if smoothing or keep_weights else {}
     return apply(
         refine_softly if settings else _refine,

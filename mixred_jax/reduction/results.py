@@ -101,7 +101,7 @@ def replay_step(
     active = kept != gone
     center, converged = divergence.merged(p, q)
     new = select(active, Weighted(p.weight + q.weight, center), p)
-    weights = jnp.where((slots(state.weight) == gone) & active, 0, state.weight)
+    weights = put(state.weight, gone, jnp.where(active, 0, q.weight))
     state = put(Weighted(weights, state.item), kept, new)
     return state, (p, q, Centers(center, converged | ~active))
 

@@ -96,7 +96,7 @@ def search(
 
 def _search_one(rule: MergeRule, divergence: Divergence, size: int, mixture: Weighted) -> Array:
     n, live = len(mixture.weight), mixture.weight > 0
-    footprint = descent_effort(rule, BLOCK).numbers * mixture.weight.dtype.itemsize
+    footprint = descent_effort(rule, BLOCK).footprint(mixture.weight.dtype.itemsize)
     blocks = math.ceil(n / BLOCK)
     # An accelerator could hold all the blocks, but only whole chunks are skipped as they empty.
     lanes = lane_count(math.ceil(blocks / (1 if on_cpu() else max(blocks // _BUSY, 1))), footprint)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..divergences import KL, Divergence, ReverseKL
+from ..divergences import KL, Divergence, ReverseKL, SquaredWasserstein, bures
 from ..divergences.base import Weighted
 from ..families import DiagonalGaussian, Family, Gaussian, Product
 from ..families.floors import typical
@@ -72,6 +72,20 @@ class BarycenterRule(MergeRule):
 
     def merge(self, p: Weighted, q: Weighted) -> tuple[Any, Array | None]:
         return self.divergence.merged(part(p, 0), part(q, 0)).components, p.item[1]
+
+
+class WassersteinRule(MergeRule):
+    """`SquaredWasserstein` between Gaussians of a few dimensions."""
+
+    def pack(self, weights: Array, components: Gaussian) -> bures.Prepared:
+        return bures.prepared(components)
+
+    def cost(self, p: Weighted, q: Weighted) -> Array:
+        distance = bures.quick_distance(p.item, q.item, (p.weight > 0) & (q.weight > 0))
+        return p.weight * _shares(p, q)[1] * distance
+
+    def merge(self, p: Weighted, q: Weighted) -> bures.Prepared:
+        return bures.prepared(SquaredWasserstein().merged(part(p, 0), part(q, 0)).components)
 
 
 @dataclass(frozen=True)
@@ -226,4 +240,7 @@ def merge_rule(divergence: Divergence, components: Family) -> MergeRule:
         return kind(40 + 3 * d * d + d**3 // 3, held, elementary=forward or d <= 16)
     if forward and isinstance(components, DiagonalGaussian):
         return DiagonalRule(40 + 8 * numbers, 3 * numbers, elementary=True)
+    is_small = isinstance(components, Gaussian) and components.mean.shape[-1] in bures.DIMENSIONS
+    if type(divergence) is SquaredWasserstein and is_small:
+        return WassersteinRule(divergence.operations(components), 8 * numbers)
     return BarycenterRule(divergence.operations(components), 16 * numbers, divergence)

@@ -14,7 +14,8 @@ from ..mixture import Mixture
 from ..numerics.dispatch import Effort
 from .curves import replayed_curves
 from .greedy import rule_for
-from .loops import History, descend, descent_effort
+from .loops import descend, descent_effort
+from .merges import History
 from .results import Reduction, from_history, static_size
 from .rules import MergeRule
 
