@@ -18,6 +18,7 @@ nav:
   - plots.md
   - extending.md
   - performance.md
+  - speed-of-verbs.md
   - api.md
 validation:
   omitted_files: warn

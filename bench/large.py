@@ -48,7 +48,7 @@ def peak_gigabytes() -> float:
 
 def speed_rows(baseline: float) -> Iterator[tuple]:
     for n in (100_000, 1_000_000):
-        first, best = timed(mr.reduce_large, on_device(scene("uniform", n)), n // 10, budget=2)
+        first, best = timed(mr.reduce_large, on_device(scene("uniform", n)), n // 10, budget=12)
         times = duration(best), f"{best / baseline:.1f}", duration(first - best)
         yield f"{n:,} → {n // 10:,}", *times, f"{peak_gigabytes():.2f} GB"
 

@@ -38,7 +38,7 @@ _LEAKY = 0.1  # blocks are poor if they hid this many cheaper merges for each on
 _WARY = 0.3  # and then the last rounds make only this share of the merges that remain
 _BUSY = 512  # blocks, which give an accelerator more work than launching its kernels takes
 _GOLDEN = (5**0.5 - 1) / 2
-_CAPACITY_RATIO = 3
+_CAPACITY_RATIO = 2.7  # just under what two full rounds shrink the pool by
 _LEAST_CAPACITY = 64  # blocks
 _MOST_CAPACITIES = 4  # each is compiled
 
