@@ -380,3 +380,32 @@ def test_values_that_differ_by_rounding_are_no_spike():
         for steps in (np.full(100, 0.1), np.diff(np.arange(101) * 0.1))
     )
     np.testing.assert_allclose(rounded, equal, rtol=1e-6)
+
+
+class Normal(mr.ExponentialFamily):
+    mean: jax.Array
+    variance: jax.Array
+
+    def natural(self):
+        return self.mean / self.variance, -0.5 / self.variance
+
+    @staticmethod
+    def log_partition(eta):
+        return -(eta[0] ** 2) / (4 * eta[1]) - jax.numpy.log(-2 * eta[1]) / 2
+
+    @classmethod
+    def from_moments(cls, moments):
+        return cls(moments[0], moments[1] - moments[0] ** 2)
+
+    @staticmethod
+    def statistics(x):
+        return x, x**2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", [13, 19])
+def test_the_guard_of_a_users_family_lets_a_collapsed_fit_settle(seed):
+    data = np.r_[np.full(100, 0.01), np.random.default_rng(seed).normal(size=200)]
+    result = mr.fit(jax.random.key(0), data, 3, Normal)
+    assert result.converged
+    assert result.iterations < 200
