@@ -216,3 +216,19 @@ def test_an_iteration_that_runs_out_says_so(monkeypatch):
     assert result.ok
     assert not result.converged
     assert 0 < result.cost < np.inf
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["reduce", "pairwise", "mixture_divergence", "log_prob"])
+def test_second_derivatives_are_the_changes_in_the_gradient(name):
+    weights, means, covariances = random_arrays(0, (5,), 2)
+
+    def loss(t):
+        mixture = gaussian_mixture(weights**t, t * means, t**2 * covariances + t * np.eye(2))
+        return (floats(VERBS[name](mixture)) ** 2).sum()
+
+    derivatives = quick(lambda t: jax.jvp(jax.value_and_grad(loss), (t,), (1.0,)))
+    (_, slope), (also_slope, curvature) = derivatives(1.0)
+    above, below = (derivatives(t)[0][1] for t in (1 + 1e-6, 1 - 1e-6))
+    np.testing.assert_allclose(also_slope, slope, rtol=1e-9)
+    np.testing.assert_allclose(curvature, (above - below) / 2e-6, rtol=1e-6)

@@ -120,7 +120,16 @@ def over_batch(kernel: Callable[..., Any], footprint: int, *operands: Any) -> An
     plain = jax.jit(functools.partial(_in_chunks, kernel, footprint))
     # `custom_vmap` has no reverse mode, so derivatives go round it.
     batched = jax.custom_jvp(lambda *args: folding_vmap(plain)(*args))
-    batched.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    # Differentiating a scan strips the derivative rules from the code that computes its values.
+    # So the values get this rule back, for the case that they are differentiated in turn.
+    with_rule = jax.custom_jvp(lambda values, args: values)
+
+    def rule(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+        values, changes = jax.jvp(plain, primals, tangents)
+        return with_rule(lax.stop_gradient(values), primals), changes
+
+    batched.defjvp(rule)
+    with_rule.defjvp(lambda primals, tangents: rule(primals[1], tangents[1]))
     return batched(*operands)
 
 

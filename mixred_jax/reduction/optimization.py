@@ -203,10 +203,9 @@ _with_slope_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _evaluate(loss: Any, mixture: Mixture, candidate: Mixture) -> Array:
-    is_closed_form = isinstance(loss, Divergence)
-    result = (
-        mixture_divergence(mixture, candidate, loss) if is_closed_form else loss(mixture, candidate)
-    )
+    if isinstance(loss, Divergence):
+        return mixture_divergence(mixture, candidate, loss)
+    result = loss(mixture, candidate)
     value = jnp.asarray(getattr(result, "cost", getattr(result, "value", result)))
     if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
         raise ValueError(
