@@ -58,20 +58,23 @@ class Mixture(eqx.Module):
                 "The components must be a family such as Gaussian(mean, covariance), "
                 f"not {type(components).__name__}."
             )
-        floats, like = as_floats(weights, np.empty(0, components.dtype), masks=True)
-        if like.dtype != components.dtype and x64_enabled():
+        floats, like = as_floats(weights, np.empty(0, dtype := components.dtype), masks=True)
+        if like.dtype != dtype and x64_enabled():
             components = jax.tree.map(lambda x: as_floats(x, like, masks=True)[0], components)
         shape, own = _common_shape(floats.shape, components), components.batch_shape
-        self.weights = broadcast_to(filled(floats, 0), shape)
-        self.components = jax.tree.map(
-            lambda x: broadcast_to(x, shape + x.shape[len(own) :]), components
-        )
-        for x in filter(np.ma.isMaskedArray, jax.tree.leaves(self.components)):
-            xp = namespace(self.weights)
-            self.weights = xp.where(masked_entries(x, len(shape)), 0, self.weights)
-            self.components = jax.tree.map(lambda x: filled(x, np.nan), self.components)
+        weights = broadcast_to(filled(floats, 0), shape)
+        if shape != own:
+            components = jax.tree.map(
+                lambda x: broadcast_to(x, shape + x.shape[len(own) :]), components
+            )
+        leaves, structure = jax.tree.flatten(components)
+        for x in filter(np.ma.isMaskedArray, leaves):
+            weights = namespace(weights).where(masked_entries(x, len(shape)), 0, weights)
+        # Always a new object, since `float32_loss` knows components by their identity.
+        components = structure.unflatten([filled(x, np.nan) for x in leaves])
         fits = far_logs is not None and far_logs.shape == shape  # as from `dataclasses.replace`
-        self.far_logs = far_logs if fits else no_far_logs(self.weights)
+        far_logs = far_logs if fits else no_far_logs(weights)
+        vars(self).update(weights=weights, components=components, far_logs=far_logs)
         self.checked()
 
     def checked(self) -> Self:
@@ -269,6 +272,8 @@ def _moment(moment: Callable[[Family, Array], UserTree], mixture: Screened) -> U
 
 def _common_shape(shape: Shape, components: Family) -> Shape:
     own = components.batch_shape
+    if shape == own and shape and shape[-1]:
+        return shape
     problem = f"The shapes do not fit: weights {shape}, and components with the batch shape {own}."
     if not shape or not own or shape[-1] != own[-1]:
         raise ValueError(f"{problem} Both must end in the number of components.")

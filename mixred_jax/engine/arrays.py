@@ -57,18 +57,22 @@ def as_floats(*values: ArrayInput, masks: bool = False) -> list[UserArray]:
     Masked entries become NaN, unless the caller deals with ``masks``.
     """
     arrays = [_real(x) for x in values]
-    typed = [x.dtype for x, given in zip(arrays, values, strict=True) if hasattr(given, "shape")]
     if x64_enabled():
+        typed = (x.dtype for x, raw in zip(arrays, values, strict=True) if hasattr(raw, "shape"))
         widest = max((dtype.itemsize for dtype in typed if dtype.kind not in "iub"), default=8)
-        kinds = ["float64" if widest >= 8 else "float32"] * len(arrays)
+        cast = [_cast(x, widest >= 8) for x in arrays]
     else:  # what has more digits than float32 keeps them, until it is known what they are worth
-        kinds = ["float64" if _has_more_digits(x) else "float32" for x in arrays]
-    cast = [x if x.dtype == kind else x.astype(kind) for x, kind in zip(arrays, kinds, strict=True)]
+        cast = [_cast(x, _has_more_digits(x)) for x in arrays]
     return cast if masks else [filled(x, np.nan) for x in cast]
 
 
+def _cast(x: UserArray, is_wide: bool) -> UserArray:
+    dtype = np.float64 if is_wide else np.float32
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def _has_more_digits(x: UserArray) -> bool:
-    if isinstance(x, jax.Array):
+    if type(x) is not np.ndarray and isinstance(x, jax.Array):
         return x.dtype == np.float64
     return x.dtype.kind in "iu" or x.dtype.itemsize > 4
 

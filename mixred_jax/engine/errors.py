@@ -49,8 +49,9 @@ def report(
     keeps_logs: bool,
 ) -> None:
     """Raise or warn, for the `Status` of each mixture of an eager call."""
-    status = np.asarray(_replicated(jax.block_until_ready(status)))
-    if not status.any():
+    if not isinstance(status, np.ndarray):  # after a failed allocation, reading would never end
+        status = np.asarray(_replicated(status.block_until_ready()))
+    if not np.count_nonzero(status):
         return
     if (status == Status.REFUSED).any():
         refuse(mixtures, status != Status.REFUSED, refusal, keeps_logs)

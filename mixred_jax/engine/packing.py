@@ -1,7 +1,7 @@
-"""Moves a mixture's occupied slots to the front of a shorter or longer row, and results back.
+"""Brings a mixture to a shorter or longer row of slots, and results back.
 
 A weight of zero means absent, so a verb's answer does not depend on where its padding lies or on
-how much there is. All is in the users' layout, with one leading batch axis.
+how much there is. All is in the users' layout.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,94 +28,80 @@ _SPARSE_SHARE = 8  # that branch has one slot for so many
 _LEAST_GAIN = 3  # times shorter that it must be, where the verb names its length
 
 
-def occupied(row: Row) -> UserArray:
+def occupied(weights: UserArray, far_logs: UserArray | None) -> UserArray:
     """The slots that are not padding. Bad weights count, so that they are still refused."""
-    return row.weights != 0 if row.far_logs is None else (row.weights != 0) | (row.far_logs != 0)
+    return weights != 0 if far_logs is None else (weights != 0) | (far_logs != 0)
+
+
+class Padding(NamedTuple):
+    """How NumPy rows of ``n`` slots, which lie along ``axis``, map to longer ones."""
+
+    n: int
+    length: int
+    axis: int
+
+    def packed(self, x: UserArray) -> UserArray:
+        if self.n == self.length:
+            return x
+        longer = np.zeros((*x.shape[: self.axis], self.length, *x.shape[self.axis + 1 :]), x.dtype)
+        longer[(slice(None),) * self.axis + (slice(self.n),)] = x
+        return longer
+
+    def restored(self, x: UserArray, axis: int) -> UserArray:
+        """Undo `packed` along an axis."""
+        if self.n == x.shape[axis]:
+            return x
+        return np.asarray(x)[(slice(None),) * axis + (slice(self.n),)]
 
 
 class Packing(NamedTuple):
-    """How rows of slots ``[batch, n]`` map to packed rows ``[batch, length]``."""
+    """How rows of slots ``[..., n]`` map to shorter ones that start with the occupied slots."""
 
     xp: ModuleType
-    source: UserArray  # for each packed slot, where it comes from
-    used: UserArray  # for each packed slot, whether it is no padding
+    source: UserArray  # for each packed slot, where it comes from; for padding, an empty slot
     place: UserArray  # for each original slot, where it goes; -1 for padding
 
     @classmethod
-    def on_host(cls, taken: np.ndarray, length: int) -> "Packing":
-        count = taken.cumsum(-1)
-        used = np.arange(length) < count[:, -1:]
-        source = np.zeros(used.shape, np.intp)
-        source[used] = taken.nonzero()[1]
-        return cls(np, source, used, np.where(taken, count - 1, -1))
+    def on_host(cls, taken: np.ndarray, length: int) -> "Packing | Padding":
+        if taken.shape[-1] <= length:
+            return Padding(taken.shape[-1], length, taken.ndim - 1)
+        source = np.argsort(~taken, kind="stable")[..., :length]
+        return cls(np, source, np.where(taken, taken.cumsum(-1) - 1, -1))
 
     @classmethod
     def traced(cls, taken: jax.Array, count: jax.Array, length: int) -> "Packing":
         wanted = jnp.arange(1, length + 1, dtype=count.dtype)
         source = jax.vmap(lambda row: jnp.searchsorted(row, wanted))(count)
-        used = wanted <= count[:, -1:]
-        return cls(jnp, jnp.where(used, source, 0), used, jnp.where(taken, count - 1, -1))
+        source = jnp.where(wanted <= count[:, -1:], source, taken.argmin(-1, keepdims=True))
+        return cls(jnp, source, jnp.where(taken, count - 1, -1))
 
     def _taken(self, x: UserArray, index: UserArray) -> UserArray:
         if self.xp is jnp:
             return x.at[jnp.arange(len(x))[:, None], index].get(mode="promise_in_bounds")
-        return x.take(index[0], 1) if len(x) == 1 else x[np.arange(len(x))[:, None], index]
+        x = np.asarray(x)
+        return x.take(index, 0) if index.ndim == 1 else x[np.arange(len(x))[:, None], index]
 
-    def packed(self, tree: UserTree) -> UserTree:
-        """Arrays ``[batch, n, ...]`` over the packed slots."""
-        return jax.tree.map(lambda x: self._taken(x, self.source), tree)
-
-    def packed_row(self, row: Row) -> Row:
-        weights, components, far_logs = self.packed(row)
-        far_logs = None if far_logs is None else self.xp.where(self.used, far_logs, 0)
-        return Row(self.xp.where(self.used, weights, 0), components, far_logs)
+    def packed(self, x: UserArray) -> UserArray:
+        return self._taken(x, self.source)
 
     def restored(self, x: UserArray, axis: int) -> UserArray:
         """Undo `packed` along an axis. Padding gets the label -1, or the value 0."""
-        xp, x = self.xp, x.swapaxes(1, axis)
+        xp, own = self.xp, self.place.ndim - 1
+        x = xp.asarray(x).swapaxes(own, axis)
         back = self._taken(x, xp.maximum(self.place, 0))
-        present = (self.place >= 0).reshape(*self.place.shape, *[1] * (x.ndim - 2))
+        present = (self.place >= 0).reshape(*self.place.shape, *[1] * (x.ndim - own - 1))
         # A mixture that is not ok is NaN throughout.
-        filler = -1 if x.dtype.kind == "i" else xp.where(xp.isnan(x[:, -1:]), x[:, -1:], 0)
-        return xp.where(present, back, filler).swapaxes(1, axis)
+        last = x[(slice(None),) * own + (slice(-1, None),)]
+        filler = -1 if x.dtype.kind == "i" else xp.where(xp.isnan(last), last, 0)
+        return xp.where(present, back, filler).swapaxes(own, axis)
 
 
-def packed_operands(
-    operands: Sequence[UserTree], packings: Sequence[Packing], per_slot: Sequence[bool]
-) -> tuple:
-    """Mixtures and then extras, of which those ``per_slot`` run over the first mixture's slots."""
-    rows, extras = operands[: len(packings)], operands[len(packings) :]
-    return (
-        *(packing.packed_row(row) for packing, row in zip(packings, rows, strict=True)),
-        *(packings[0].packed(x) if each else x for x, each in zip(extras, per_slot, strict=True)),
-    )
-
-
-def restored(
-    result: UserTree, slot_axes: SlotAxes, packings: Sequence[Packing], size: int | None = None
-) -> UserTree:
-    """A result on packed mixtures, for the original ones and with ``size`` new slots."""
-
-    def field(tree: UserTree, over: tuple[int, ...]) -> UserTree:
-        def leaf(x: UserArray) -> UserArray:
-            for axis, which in enumerate(over, 1):
-                if which == SIZE:
-                    x = x[(*[slice(None)] * axis, slice(size))]
-                else:
-                    x = packings[which].restored(x, axis)
-            return x
-
-        return jax.tree.map(leaf, tree)
-
+def leaf_axes(result: UserTree, slot_axes: SlotAxes) -> tuple[tuple[int, ...], ...]:
+    """For each leaf of a result, what its axes of slots run over."""
     fields = dict(slot_axes)
-    if "" in fields:
-        return field(result, fields[""])
-    changes = {name: field(getattr(result, name), over) for name, over in fields.items()}
-    if not changes:
-        return result
-    changed = object.__new__(type(result))  # a constructor would add a third to a small call
-    vars(changed).update(vars(result) | changes)
-    return changed
+    paths = (path for path, _ in jax.tree.leaves_with_path(result))
+    names = ("" if "" in fields or not path else getattr(path[0], "name", "") for path in paths)
+    return tuple(fields.get(name, ()) for name in names)
 
 
 def usually_live(size: int) -> int:
@@ -144,12 +130,17 @@ class SparseShortcut:
         return cls(slot_axes, per_slot, length or n // _SPARSE_SHARE) if pays else None
 
     def __call__(self, run: Callable[..., tuple], *chunk: UserTree) -> tuple:
-        taken = occupied(chunk[0])
+        taken = occupied(chunk[0].weights, chunk[0].far_logs)
         count = running_total(taken.T.astype(jnp.int32)).T
 
         def short() -> tuple:
-            packings = [Packing.traced(taken, count, self.length)]
-            result, status = run(*packed_operands(chunk, packings, self.per_slot))
-            return restored(result, self.slot_axes, packings), status
+            packing = Packing.traced(taken, count, self.length)
+            pairs = zip(chunk, (True, *self.per_slot), strict=True)
+            result, status = run(*(jax.tree.map(packing.packed, x) if p else x for x, p in pairs))
+            leaves, structure = jax.tree.flatten(result)
+            for k, over in enumerate(leaf_axes(result, self.slot_axes)):
+                for axis in (axis for axis, which in enumerate(over, 1) if which != SIZE):
+                    leaves[k] = packing.restored(leaves[k], axis)
+            return structure.unflatten(leaves), status
 
         return lax.cond(count[:, -1].max() <= self.length, short, lambda: run(*chunk))

@@ -48,6 +48,11 @@ def out_of_float32(x: np.ndarray) -> np.ndarray:
     return ((size > 0) & (size < FLOAT32.tiny)) | ((size > FLOAT32.max) & (size < np.inf))
 
 
+def is_ordinary(x: np.ndarray) -> bool:
+    """Whether all entries are positive and far within float32's range, which is quick to see."""
+    return not x.size or (float(x.min()) > 1e-20 and float(x.max()) < 1e20)
+
+
 def rounding(x: np.ndarray) -> np.ndarray:
     """How far float32 moves each entry."""
     return np.abs(x.astype(np.float32) - x)
@@ -87,14 +92,15 @@ def float32_loss(mixture: MixtureLike) -> Loss | None:
 
 def joint_loss(mixtures: Collection[MixtureLike]) -> Loss | None:
     """`float32_loss` for the operands of one call."""
-    loss = worst(map(float32_loss, mixtures))
+    losses = list(map(float32_loss, mixtures))
+    if not any(losses) or (loss := worst(losses)) is None:
+        return None
     # What is float32 already needs float32's floor, so the others take it too.
-    is_wide = loss is None or loss.fatal or all(is_truncated(m.components) for m in mixtures)
+    is_wide = loss.fatal or all(is_truncated(m.components) for m in mixtures)
     return loss if is_wide else None
 
 
 def _losses(weights: UserArray, components: UserTree, far_logs: UserArray) -> Iterator[Loss]:
-    live = np.ones(weights.shape, bool)
     if far_logs is not None and not is_traced((weights, far_logs)):
         logs = to_logs(np.asarray(weights), np.asarray(far_logs))
         live, heavy = logs > -np.inf, logs > logs.max(-1, keepdims=True) - FAR
@@ -103,19 +109,21 @@ def _losses(weights: UserArray, components: UserTree, far_logs: UserArray) -> It
     elif not is_traced(weights):
         weights = np.asarray(weights)
         live, mass = weights > 0, weights.sum(-1, keepdims=True)
-        vanishing = np.where(live & (weights < FLOAT32.tiny), weights, 0)
-        lost = (vanishing.sum(-1, keepdims=True) > FLOAT32.eps * mass) & (vanishing > 0)
-        lost |= (mass > FLOAT32.max) & (mass < np.inf)
-        yield Loss("the mass is outside float32's range", lost)
+        if not is_ordinary(mass):
+            vanishing = np.where(live & (weights < FLOAT32.tiny), weights, 0)
+            lost = (vanishing.sum(-1, keepdims=True) > FLOAT32.eps * mass) & (vanishing > 0)
+            lost |= (mass > FLOAT32.max) & (mass < np.inf)
+            yield Loss("the mass is outside float32's range", lost)
+    else:
+        live = np.ones(weights.shape, bool)
     if is_truncated(components):
-        # A traced parameter is float32 already, and unknown. NaN fails every comparison.
-        known = jax.tree.map(
-            lambda x: (
-                np.broadcast_to(np.float32("nan"), x.shape) if is_traced(x) else np.asarray(x)
-            ),
-            components,
-        )
-        yield from known.float32_losses(live)
+        yield from jax.tree.map(_known, components).float32_losses(live)
+
+
+def _known(x: UserArray) -> np.ndarray:
+    # A traced parameter is float32 already, and unknown. NaN fails every comparison.
+    is_unknown = type(x) is not np.ndarray and is_traced(x)
+    return np.broadcast_to(np.float32("nan"), x.shape) if is_unknown else np.asarray(x)
 
 
 def refuse(loss: Loss, name: str = "mixture") -> NoReturn:

@@ -7,19 +7,21 @@ exact shape, until the process has shown that its shapes keep changing.
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
-from ..numerics.types import Shape, UserTree
+from ..numerics.types import Shape, UserArray, UserTree
 from ..numerics.xla.compiled import bounded_jit
 from ..numerics.xla.device import on_cpu
-from ..numerics.xla.dispatch import Effort
+from ..numerics.xla.dispatch import Effort, Job, in_parts, run_job
 from ..numerics.xla.settings import own_settings
-from ..numerics.xla.unstable import is_eager, put_beside
-from .packing import Packing, occupied
+from ..numerics.xla.unstable import cpu_options, is_eager, put_beside
+from .packing import Packing, Padding, SlotAxes, leaf_axes, occupied
 from .protocols import Row
 
 _COARSE_LENGTHS = 64, 256, 1024, 4096, 16384
@@ -34,6 +36,7 @@ _EXACT_SHAPES, _EXACT_LARGE_SHAPES = 3, 12  # for each verb and family
 _MOST_MOVED = 2**20  # numbers that may come back from an accelerator, to be packed on the host
 _MOST_ON_HOST = 2**16  # numbers for which NumPy is about as quick as compiled code
 
+_LEAF = jax.tree.structure(0)
 _exact_shapes: dict[Hashable, set[Hashable]] = {}
 
 
@@ -47,18 +50,21 @@ def _coarse(count: int, ladder: Sequence[int]) -> int:
     return next((step for step in ladder if step >= count), _fine(count))
 
 
-def can_be_packed(operands: UserTree) -> bool:
-    """Whether concrete operands may pass through the host, and their results lie anywhere."""
-    arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, Array)]
-    if any(x.committed for x in arrays) or not jax.sharding.get_abstract_mesh().empty:
+def can_be_packed(leaves: Sequence[UserArray]) -> bool:
+    """Whether concrete arrays may pass through the host, and their results lie anywhere."""
+    if any(getattr(x, "committed", False) for x in leaves):
         return False
-    return on_cpu() or sum(x.size for x in jax.tree.leaves(operands)) <= _MOST_MOVED
+    is_near = on_cpu() or sum(x.size for x in leaves) <= _MOST_MOVED
+    return is_near and jax.sharding.get_abstract_mesh().empty
+
+
+def is_light(batch: int, operations: int) -> bool:
+    """Whether a call always runs on a rounded shape."""
+    return batch == 1 and operations <= _LIGHT
 
 
 def gets_own_code(kind: Hashable, shape: Hashable, batch: int, operations: int) -> bool:
-    """Whether a call runs on its exact ``shape``. The answer for a shape never changes."""
-    if batch == 1 and operations <= _LIGHT:
-        return False
+    """Whether any other runs on its exact ``shape``. The answer for a shape never changes."""
     if not batch or batch * operations > _HUGE:
         return True
     shapes = _exact_shapes.setdefault(kind, set())
@@ -68,41 +74,101 @@ def gets_own_code(kind: Hashable, shape: Hashable, batch: int, operations: int) 
 
 
 class Rounded(NamedTuple):
-    """Host operands with one batch axis, and the shape that they will run on."""
+    """Operands on the host, with no batch axis or one, and the shape that they will run on."""
 
     operands: tuple
-    packings: list[Packing]
+    packings: list[Packing | Padding]
+    lengths: list[int]
     effort: Effort
-    part: int
+    batch: Shape
+    part: Shape
 
     @classmethod
     def of(
         cls,
-        operands: Sequence[UserTree],
+        operands: tuple,
         batch_shapes: Sequence[Shape],
         batch: Shape,
         mixtures: int,
         effort: Callable[[Sequence[int]], Effort],
     ) -> "Rounded":
-        flat = tuple(_flat(x, own, batch) for x, own in zip(operands, batch_shapes, strict=True))
-        taken = [occupied(row) for row in flat[:mixtures]]
-        counts = [int(np.count_nonzero(x) if len(x) == 1 else x.sum(-1).max()) for x in taken]
-        part = 1 if math.prod(batch) <= _MOST_SINGLES else _PART
+        if batch:
+            operands = tuple(map(functools.partial(_flat, batch), operands, batch_shapes))
+        taken = [_occupied(row) for row in operands[:mixtures]]
+        counts = [int(x.sum(-1).max() if batch else np.count_nonzero(x)) for x in taken]
+        part = () if math.prod(batch) <= _MOST_SINGLES else (_PART,)
         lengths = [_coarse(count, _COARSE_LENGTHS) for count in counts]
         # An accelerator takes a step for each slot, live or not.
         if (needed := effort(lengths)).operations > _LIGHT or not on_cpu():
             # A batch's loops run in step over all the slots, but its code must serve many shapes.
-            lengths = [_fine(n) if part == 1 else 1 << max(n - 1, 3).bit_length() for n in counts]
+            lengths = [1 << max(n - 1, 3).bit_length() if part else _fine(n) for n in counts]
             needed = effort(lengths)
-        return cls(flat, list(map(Packing.on_host, taken, lengths)), needed, part)
+        packings = list(map(Packing.on_host, taken, lengths))
+        return cls(operands, packings, lengths, needed, batch, part)
 
     def size(self, size: int) -> int:
         """The slots of a result that is to have ``size``."""
-        length = self.packings[0].source.shape[-1]
-        return _coarse(size, [step for step in _COARSE_SIZES if step <= length])
+        return _coarse(size, [step for step in _COARSE_SIZES if step <= self.lengths[0]])
+
+    def run(
+        self, job: Job, per_slot: Sequence[bool], slot_axes: SlotAxes, size: int | None
+    ) -> tuple[UserTree, UserArray]:
+        """A job's result in the caller's shapes, and its status. A ``size`` is its last operand."""
+        batch, packings, rank = self.batch, self.packings, len(self.batch[:1])
+        leaves, structures = list[UserArray](), []
+        owners = *packings, *(packings[0] if each else None for each in per_slot)
+        for operand, packing in zip(self.operands, owners, strict=True):
+            own, structure = jax.tree.flatten(operand)
+            leaves += map(packing.packed, own) if packing else own
+            structures.append(structure)
+        if size is not None:
+            leaves.append(np.full((math.prod(batch),) * rank, size, np.int32))
+            structures.append(_LEAF)
+            packings = [*packings, Padding(size, size, rank)]  # which is where `SIZE` points
+        compiled = _soon if on_cpu() else _portable
+        launch = functools.partial(compiled, job, tuple(structures), slot_axes)
+        parts = in_parts(launch, job, leaves) if batch else [launch(*leaves)]
+        found, form = parts[-1]
+        like = found[-1].block_until_ready()  # raises after a failed allocation
+        if batch:
+            join = np.concatenate if self.part else np.stack
+            columns = zip(*(part for part, _ in parts), strict=True)
+            found = [join(column)[: math.prod(batch)] for column in columns]
+        for k, over in enumerate(form.axes):
+            for axis, which in enumerate(over, rank):
+                found[k] = packings[which].restored(found[k], axis)
+        *results, status = [x.reshape(batch + x.shape[1:]) for x in found] if batch else found
+        return form.structure.unflatten(put_beside(results, like)), status
 
 
-def _flat(tree: UserTree, own: Shape, batch: Shape) -> UserTree:
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Form:
+    """What makes a result of its leaves."""
+
+    structure: PyTreeDef
+    axes: tuple[tuple[int, ...], ...]
+
+
+def _on_leaves(
+    job: Job, structures: tuple[PyTreeDef, ...], slot_axes: SlotAxes, *leaves: Array
+) -> tuple[list[Array], _Form]:
+    """A job from leaves to leaves, since pytrees would take as long as a small kernel."""
+    result, status = run_job(job, jax.tree_util.treedef_tuple(structures).unflatten(leaves), None)
+    results, structure = jax.tree.flatten(result)
+    return [*results, status], _Form(structure, leaf_axes(result, slot_axes))
+
+
+_portable = bounded_jit(_on_leaves, (0, 1, 2))
+_soon = bounded_jit(_on_leaves, (0, 1, 2), cpu_options(quick_to_compile=True))
+
+
+def _occupied(row: Row) -> np.ndarray:
+    far_logs = None if row.far_logs is None else np.asarray(row.far_logs)
+    return occupied(np.asarray(row.weights), far_logs)
+
+
+def _flat(batch: Shape, tree: UserTree, own: Shape) -> UserTree:
     def leaf(x: UserTree) -> np.ndarray:
         x = np.asarray(x)
         event = x.shape[len(own) :]
@@ -114,14 +180,13 @@ def _flat(tree: UserTree, own: Shape, batch: Shape) -> UserTree:
 
 def rounded_row(row: Row, operations: int) -> Row:
     """One concrete mixture at a rounded length, for so many ``operations`` on each slot."""
-    if row.weights.ndim > 1 or not is_eager() or not can_be_packed(row):
+    if row.weights.ndim > 1 or not is_eager() or not can_be_packed(jax.tree.leaves(row)):
         return row
-    row = _flat(row, (), ())
-    taken = occupied(row)
+    taken = _occupied(row)
     length = _coarse(count := int(np.count_nonzero(taken)), _COARSE_LENGTHS)
     if length * operations > _LIGHT // 30:  # such work is not skipped at padding
         length = count if count * operations > _LARGE else _fine(count)
-    return jax.tree.map(lambda x: x[0], Packing.on_host(taken, length).packed_row(row))
+    return jax.tree.map(Packing.on_host(taken, length).packed, row)
 
 
 def on_host_if_small(function: Callable[..., UserTree]) -> Callable[..., UserTree]:
@@ -130,18 +195,11 @@ def on_host_if_small(function: Callable[..., UserTree]) -> Callable[..., UserTre
 
     @functools.wraps(function)
     def run(*arrays: UserTree) -> UserTree:
-        is_small = sum(x.size for x in jax.tree.leaves(arrays)) <= _MOST_ON_HOST
-        if not (is_small and is_eager() and can_be_packed(arrays)):
+        leaves = jax.tree.leaves(arrays)
+        is_small = sum(x.size for x in leaves) <= _MOST_ON_HOST
+        if not (is_small and is_eager() and can_be_packed(leaves)):
             return compiled(*arrays)
         with np.errstate(all="ignore"):
             return jax.device_put(function(*jax.tree.map(np.asarray, arrays)))
 
     return own_settings()(run)
-
-
-def returned(tree: UserTree, batch: Shape, like: Array) -> UserTree:
-    """Host results with one batch axis, as JAX arrays with the caller's batch shape."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(
-        structure, put_beside([x.reshape(batch + x.shape[1:]) for x in leaves], like)
-    )

@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..numerics.types import LaneTree, Shape, UserTree
+from ..numerics.types import LaneTree, Shape, UserArray, UserTree
 from ..numerics.xla.device import on_cpu
-from ..numerics.xla.dispatch import Effort, Job, dispatch, dispatch_in_parts
+from ..numerics.xla.dispatch import Effort, Job, dispatch
 from ..numerics.xla.settings import own_settings
 from ..numerics.xla.unstable import is_eager
 from .arguments import Batched, require_divergence, require_mixture
 from .errors import Status, report
 from .log_weights import far_logs_of
-from .packing import SIZE, SlotAxes, SparseShortcut, packed_operands, restored
+from .packing import SIZE, SlotAxes, SparseShortcut
 from .precision import joint_loss, with_enough_digits
 from .protocols import DivergenceLike, FamilyLike, MixtureLike, Row
 from .results import Result, poison, without_nan
-from .rounding import Rounded, can_be_packed, gets_own_code, returned
+from .rounding import Rounded, can_be_packed, gets_own_code, is_light
 from .screening import screen
 from .units import multiplied_out
 
@@ -88,12 +88,13 @@ def apply(
         settings,
     )
 
-    @own_settings()
     def run() -> Outcome:
-        result, status = call.run(slot_axes, size, usually_live)
-        if is_eager():
+        with own_settings():
+            if not is_eager():
+                return call.traced(slot_axes, usually_live)[0]
+            result, status = call.eager(slot_axes, size)
             report(status, mixtures, refusal, keeps_logs)
-        return result
+            return result
 
     return with_enough_digits(run, joint_loss(mixtures.values()))
 
@@ -115,36 +116,37 @@ class _Call(NamedTuple):
     effort: Callable[[Sequence[int]], Effort]
     settings: dict[str, Hashable]
 
-    def run(
-        self, slot_axes: SlotAxes | None, size: int | None, live: int | None
-    ) -> tuple[UserTree, Array]:
-        rows = self.operands[: self.verb.mixtures]
-        lengths = tuple(row.weights.shape[-1] for row in rows)
-        job = _job(self.verb, self.settings, self.batch_shapes, self.effort(lengths))
-        if slot_axes is None:
-            return dispatch(job, self.operands)
-        if not is_eager():
-            shortcut = SparseShortcut.if_it_pays(rows, slot_axes, self.per_slot, live)
-            job = job._replace(shortcut=shortcut if on_cpu() else None)
-        elif can_be_packed(self.operands):
-            kind = self.verb, self.settings.get("divergence"), rows[0].components.numbers
-            shape, batch = (lengths, size, self.batch_shapes), math.prod(job.batch_shape)
-            if not gets_own_code(kind, shape, batch, job.effort.operations):
-                return self._run_rounded(job.batch_shape, slot_axes, size)
+    def _exact(self) -> tuple[Job, tuple[int, ...]]:
+        lengths = tuple([row.weights.shape[-1] for row in self.operands[: self.verb.mixtures]])
+        return _job(self.verb, self.settings, self.batch_shapes, self.effort(lengths)), lengths
+
+    def traced(self, slot_axes: SlotAxes | None, live: int | None) -> tuple[UserTree, Array]:
+        job, rows = self._exact()[0], self.operands[: self.verb.mixtures]
+        if slot_axes is not None and on_cpu():
+            job = job._replace(
+                shortcut=SparseShortcut.if_it_pays(rows, slot_axes, self.per_slot, live)
+            )
         return dispatch(job, self.operands)
 
-    def _run_rounded(self, batch: Shape, slot_axes: SlotAxes, size: int | None) -> tuple:
-        verb, settings = self.verb, self.settings
-        rounded = Rounded.of(self.operands, self.batch_shapes, batch, verb.mixtures, self.effort)
-        operands = packed_operands(rounded.operands, rounded.packings, self.per_slot)
+    def eager(self, slot_axes: SlotAxes | None, size: int | None) -> tuple[UserTree, UserArray]:
+        verb, operands, batch_shapes, per_slot, effort, settings = self
+        job, lengths = self._exact()
+        if slot_axes is None or not can_be_packed(jax.tree.leaves(operands)):
+            return dispatch(job, operands)
+        batch = job.batch_shape
+        if not is_light(math.prod(batch), job.effort.operations):
+            kind = verb, settings.get("divergence"), operands[0].components.numbers
+            shape = lengths, size, batch_shapes
+            if gets_own_code(kind, shape, math.prod(batch), job.effort.operations):
+                return dispatch(job, operands)
+        rounded = Rounded.of(operands, batch_shapes, batch, verb.mixtures, effort)
         if size is not None:
             verb = verb._replace(is_size_traced=True)
             settings = settings | {"size": rounded.size(size)}
-            operands = *operands, np.full(math.prod(batch), size, np.int32)
-        job = _job(verb, settings, ((rounded.part,),) * len(operands), rounded.effort)
-        (result, status), like = dispatch_in_parts(job, operands)
-        result = restored(result, slot_axes, rounded.packings, size)
-        return returned(result, batch, like), status.reshape(batch)
+        job = _job(
+            verb, settings, (rounded.part,) * (len(operands) + verb.has_size), rounded.effort
+        )
+        return rounded.run(job, per_slot, slot_axes, size)
 
 
 def _job(
@@ -196,8 +198,8 @@ def alike(*components: FamilyLike) -> list[UserTree]:
 
 def _of_one_family(mixtures: Mapping[str, MixtureLike]) -> list[Row]:
     given = [mixture.components for mixture in mixtures.values()]
-    for name, components in zip(mixtures, given, strict=True):
-        if any(map(np.ma.isMaskedArray, jax.tree.leaves(components))):
+    for name, mixture in mixtures.items():
+        if any(map(np.ma.isMaskedArray, jax.tree.leaves(mixture.components))):
             raise ValueError(
                 f"Some of the parameters in {name} are masked. Such components are absent from a "
                 "Mixture, and have no value outside one."

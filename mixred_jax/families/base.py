@@ -68,19 +68,25 @@ class Family(eqx.Module):
         """Check the parameters' shapes, and give them one dtype and one batch shape."""
         names, values = zip(*self.named_parameters(), strict=True)
         arrays = as_floats(*values, masks=True)
-        shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
-        problem = f"The shapes of {type(self).__name__}'s parameters do not fit: {shapes}."
         ranks = self._ranks()
-        if any(x.ndim < rank for x, rank in zip(arrays, ranks, strict=True)):
-            raise ValueError(f"{problem} One component needs {ranks} axes.")
-        events = [x.shape[x.ndim - rank :] for x, rank in zip(arrays, ranks, strict=True)]
+
+        def misfit(reason: str) -> ValueError:
+            shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
+            kind = type(self).__name__
+            return ValueError(f"The shapes of {kind}'s parameters do not fit: {shapes}. {reason}")
+
+        batches, events = [], []
+        for x, rank in zip(arrays, ranks, strict=True):
+            if x.ndim < rank:
+                raise misfit(f"One component needs {ranks} axes.")
+            batches.append(x.shape[: x.ndim - rank])
+            events.append(x.shape[x.ndim - rank :])
         if complaint := self.event_mismatch(*events):
-            raise ValueError(f"{problem} {complaint}")
-        batches = [x.shape[: x.ndim - rank] for x, rank in zip(arrays, ranks, strict=True)]
+            raise misfit(complaint)
         try:
-            batch = np.broadcast_shapes(*batches)
+            batch = batches[0] if len(set(batches)) == 1 else np.broadcast_shapes(*batches)
         except ValueError:
-            raise ValueError(f"{problem} Their leading axes must broadcast.") from None
+            raise misfit("Their leading axes must broadcast.") from None
         for name, x, event in zip(names, arrays, events, strict=True):
             object.__setattr__(self, name, broadcast_to(x, batch + event))
 

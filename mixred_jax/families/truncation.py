@@ -1,19 +1,23 @@
 """What float32 would do to float64 means and covariances. All of it runs on the host."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from ..engine.precision import FLOAT32, LARGEST_SHIFT, out_of_float32, rounding
+from ..engine.precision import FLOAT32, LARGEST_SHIFT, is_ordinary, out_of_float32, rounding
 from ..engine.protocols import Loss
 
 # The least eigenvalue of a correlation matrix that float32 holds to 1%, and that float64 sees.
 _THIN, _SINGULAR = 100 * FLOAT32.eps, 8 * np.finfo(np.float64).eps
+_FAR = float(LARGEST_SHIFT / FLOAT32.eps) ** 2  # variances from 0 within which no mean moves
 _BLURRED = 3200 * FLOAT32.eps  # for each dimension, the square of ten widths of float32's floor
 
 
 def axis_losses(mean: np.ndarray, variance: np.ndarray, live: np.ndarray) -> Iterator[Loss]:
     """The losses that show along the axes."""
+    if is_ordinary(variance) and (mean * mean < _FAR * variance).all():
+        return
     live = live[..., None]
     if (lost := live & out_of_float32(variance)).any():
         yield Loss("a variance is outside float32's range", lost.any(-1))
@@ -58,13 +62,27 @@ def thinness_losses(mean: np.ndarray, covariance: np.ndarray, live: np.ndarray) 
 def too_thin(matrix: np.ndarray, live: np.ndarray) -> np.ndarray:
     """Which live matrices have a width that float64 holds and float32 does not."""
     thin = np.zeros(np.shape(live), bool)
-    if matrix.dtype == np.float64 and matrix.shape[-1] > 1:
+    if matrix.dtype == np.float64 and matrix.shape[-1] > 1 and not _are_all_wide(matrix):
         # A correlation matrix's least eigenvalue is above its determinant over e.
         volume = np.linalg.det(matrix) / matrix.diagonal(0, -2, -1).prod(-1)
         suspect = np.asarray(live & ~(volume > np.e * _THIN))
         correlation = np.nan_to_num(_correlation(matrix[suspect])[0], posinf=0, neginf=0)
         thin[suspect] = _is_thin(np.linalg.eigvalsh(correlation)).any(-1)
     return thin
+
+
+def _are_all_wide(matrix: np.ndarray) -> bool:
+    try:
+        np.linalg.cholesky(matrix * _narrowing(matrix.shape[-1]))
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+@functools.lru_cache(4)
+def _narrowing(size: int) -> np.ndarray:
+    """The factors that take `_THIN` from each eigenvalue of a matrix's correlations."""
+    return 1 - _THIN * np.eye(size)
 
 
 def _is_thin(eigenvalues: np.ndarray) -> np.ndarray:

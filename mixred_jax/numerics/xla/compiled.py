@@ -30,21 +30,25 @@ def bounded_jit(
     traced, options = jax.jit(function, static_argnums=static_argnums), dict(eager_options or {})
 
     @functools.lru_cache(_KEPT)
-    def compiled(_: Hashable) -> Callable[..., Outcome]:
+    def compiled(static: tuple, _: Hashable) -> Callable[..., Outcome]:
         # JAX drops the code when the function that it was given is gone.
-        own = functools.wraps(function)(lambda *args: function(*args))  # type: ignore[call-arg]
-        del own.__wrapped__
-        return jax.jit(own, static_argnums=static_argnums, compiler_options=dict(options))
+        def own(*arrays: Any) -> Outcome:
+            args = list(arrays)
+            for k, value in zip(static_argnums, static, strict=True):
+                args.insert(k, value)
+            return function(*args)  # type: ignore[call-arg]
+
+        own.__name__ = getattr(function, "__name__", own.__name__)
+        return jax.jit(own, compiler_options=dict(options))
 
     @functools.wraps(function)
     def run(*args: Any) -> Outcome:
         if not is_eager():
             return traced(*args)
-        arrays = jax.tree.leaves([x for k, x in enumerate(args) if k not in static_argnums])
-        kinds = ((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in arrays)
-        key = *(args[k] for k in static_argnums), *kinds
+        arrays = [x for k, x in enumerate(args) if k not in static_argnums]
+        kinds = [(getattr(x, "shape", ()), getattr(x, "dtype", 0)) for x in jax.tree.leaves(arrays)]
         try:
-            return compiled(key)(*args)
+            return compiled(tuple([args[k] for k in static_argnums]), tuple(kinds))(*arrays)
         except jax.errors.JaxRuntimeError as error:
             unknown = [name for name in options if f"option: '{name}'" in str(error)]
             if not unknown:

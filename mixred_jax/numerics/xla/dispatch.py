@@ -121,7 +121,9 @@ def _run_flat(job: Job, operands: tuple) -> UserTree:
     return over_batch(kernel, job.effort.footprint(itemsize), *operands)
 
 
-def _run(job: Job, operands: tuple, sharding: NamedSharding | None) -> UserTree:
+def run_job(job: Job, operands: tuple, sharding: NamedSharding | None) -> UserTree:
+    """What `dispatch` compiles."""
+
     def local(operands: tuple, batch_shapes: tuple[Shape, ...]) -> UserTree:
         part = job._replace(batch_shapes=batch_shapes)
         flat = _flatten(part, varying_alike(operands))
@@ -133,9 +135,8 @@ def _run(job: Job, operands: tuple, sharding: NamedSharding | None) -> UserTree:
     return on_each_device(local, operands, job.batch_shapes, sharding)
 
 
-_portable = bounded_jit(_run, (0, 2))
-_tuned = bounded_jit(_run, (0, 2), cpu_options())
-_soon = bounded_jit(_run, (0, 2), cpu_options(quick_to_compile=True))
+_portable = bounded_jit(run_job, (0, 2))
+_tuned = bounded_jit(run_job, (0, 2), cpu_options())
 
 
 @functools.cache
@@ -204,25 +205,14 @@ def in_threads(run: Callable[[int], UserTree], steps: range) -> list[UserTree]:
     return list(done)
 
 
-def dispatch_in_parts(job: Job, operands: tuple) -> tuple[UserTree, Array]:
-    """Run NumPy operands with one batch axis of any length, through a job for a fixed length.
-
-    Returns:
-        The results on the host, and an array that lies where they were computed.
-    """
-    (length,), batch = job.batch_shape, len(jax.tree.leaves(operands)[0])
-    compiled = _soon if on_cpu() else _portable
+def in_parts(launch: Callable[..., UserTree], job: Job, leaves: list[np.ndarray]) -> list[UserTree]:
+    """Run arrays with one batch axis of any length, through a job for a fixed length or for one."""
+    length, batch = math.prod(job.batch_shape), len(leaves[0])
 
     def run(start: int) -> UserTree:
-        if batch == length:
-            return compiled(job, operands, None)
-        rows = np.minimum(np.arange(start, start + length), batch - 1)
-        return compiled(job, jax.tree.map(lambda x: x[rows], operands), None)
+        rows = np.minimum(np.arange(start, start + length), batch - 1).reshape(job.batch_shape)
+        return launch(*(x.take(rows, 0) for x in leaves))
 
     starts = range(0, batch, length)
     is_shared = on_cpu() and len(starts) > 1 and length * job.effort.operations > _WORK_PER_THREAD
-    parts = in_threads(one_launch_at_a_time(run), starts) if is_shared else list(map(run, starts))
-    like = jax.tree.leaves(parts[-1])[0].block_until_ready()  # raises after a failed allocation
-    if batch == length:
-        return jax.tree.map(np.asarray, parts[0]), like
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:batch], *parts), like
+    return in_threads(one_launch_at_a_time(run), starts) if is_shared else list(map(run, starts))

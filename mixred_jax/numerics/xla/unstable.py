@@ -79,13 +79,17 @@ def cpu_options(*, quick_to_compile: bool = False) -> dict[str, object]:
     return options
 
 
-def put_beside(arrays: list[np.ndarray], like: Array) -> list[Array]:
+def put_beside(arrays: list[np.ndarray | Array], like: Array) -> list[Array]:
     """``jax.device_put`` to the one device of an uncommitted array, in a tenth of the time."""
+
+    def put(x: np.ndarray) -> Array:
+        return _batched_put(_type(x.shape, x.dtype), where, [np.asarray(x, order="C")], on, False)
+
     if _batched_put:
         with contextlib.suppress(TypeError, AttributeError):  # if its signature has changed
-            where, on = like.sharding, list(like.devices())
-            dense = (np.asarray(x, order="C") for x in arrays)
-            return [_batched_put(_type(x.shape, x.dtype), where, [x], on, False) for x in dense]
+            where = like.sharding
+            on = list(where.device_set)
+            return [put(x) if isinstance(x, np.ndarray) else x for x in arrays]
     return jax.device_put(arrays)
 
 
