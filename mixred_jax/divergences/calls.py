@@ -55,9 +55,9 @@ def barycenter_of(mixture: Mixture, divergence: DivergenceLike) -> Barycenter:
 
 def _barycenter(mixture: Screened, divergence: InLanes) -> Barycenter:
     groups = Groups(mixture.weights)
-    center, converged = divergence.centers(mixture.floored, groups)
+    (center, converged), output = divergence.centers_and_outputs(mixture, groups)
     return Barycenter(
-        pick(divergence.outputs(mixture, center, groups), 0, -2),
+        pick(output, 0, -2),
         reported(divergence.least_cost(mixture.floored, center, groups)),
         ok=mixture.ok,
         converged=converged[0],

@@ -112,6 +112,11 @@ class InLanes(eqx.Module):
         centers = lowered(centers, mixture.components, mixture.floored, groups)
         return keeping_lone_members(mixture, centers, groups)
 
+    def centers_and_outputs(self, mixture: Screened, groups: Groups) -> tuple[Centers, Components]:
+        """`centers` of the floored components, and their `outputs`."""
+        centers = self.centers(mixture.floored, groups)
+        return centers, self.outputs(mixture, centers.components, groups)
+
 
 def has_unit(divergence: object) -> bool:
     """Whether a verb's argument is a divergence whose values can leave the floating-point range."""

@@ -2,11 +2,12 @@
 
 from typing import ClassVar
 
-from jax import Array
+from jax import Array, lax
 
 from ..engine.screening import Screened
 from ..families import DiagonalGaussian, Family, Gaussian
-from ..families.operations import match_moments, match_naturals, unit
+from ..families.gaussian_operations import variances
+from ..families.operations import lifted, match_moments, match_naturals, unit
 from ..numerics.groups import Groups
 from ..numerics.types import Components
 from ..numerics.xla.lanes import select
@@ -49,6 +50,15 @@ class KL(LaneDivergence):
         if not isinstance(centers, Gaussian | DiagonalGaussian):  # whose match of one is exact
             return keeping_lone_members(mixture, centers, groups)
         return select(groups.mass > 0, centers, unit(centers))
+
+    def centers_and_outputs(self, mixture: Screened, groups: Groups) -> tuple[Centers, Components]:
+        if not isinstance(mixture.components, Gaussian | DiagonalGaussian):
+            return super().centers_and_outputs(mixture, groups)
+        # The match of the floored components is that of the others, with their mean floor.
+        matched = match_moments(mixture.components, groups)
+        lift = lax.stop_gradient(variances(mixture.floored) - variances(mixture.components))
+        centers = closed_form(lifted(matched, groups.mean(lift)), groups)
+        return centers, select(groups.mass > 0, matched, unit(matched))
 
 
 class ReverseKL(LaneDivergence):

@@ -94,7 +94,11 @@ class Examination(NamedTuple):
 
 @singledispatch
 def examine(components: Components, live: Array, strength: float) -> Examination:
-    """Check finite components ``[..., n, lanes]``. ``strength`` scales the floor."""
+    """Check components ``[..., n, lanes]``, of which the ``live`` ones are finite.
+
+    The others may hold anything, and their floor must suit a copy of any live one. ``strength``
+    scales the floor.
+    """
     return Examination({})
 
 

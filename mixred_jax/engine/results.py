@@ -1,8 +1,6 @@
 """What every result says about itself."""
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Iterator
 from typing import Self, TypeVar
 
@@ -61,6 +59,9 @@ def poison(tree: Tree, ok: Array) -> Tree:
 
 def without_nan(result: Result) -> Result:
     """A result in lanes, which is not ``ok`` in those that hold a NaN."""
-    broken = [any_nan(x) for x in jax.tree.leaves(result) if _is_float(x) and x.size]
-    ok = functools.reduce(operator.and_, (~x for x in broken), result.ok)
-    return dataclasses.replace(result, ok=ok)
+    floats = [x for x in jax.tree.leaves(result) if _is_float(x) and x.size]
+    if not floats:
+        return result
+    lanes = result.ok.shape[-1]
+    broken = any_nan(jnp.concatenate([x.reshape(-1, lanes) for x in floats]))
+    return dataclasses.replace(result, ok=result.ok & ~broken)

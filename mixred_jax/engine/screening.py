@@ -58,12 +58,17 @@ class Screened(NamedTuple):
         return searchable(self.weights, self.logs)
 
 
-def _filled(components: Components, usable: Array) -> Components:
-    """The components, with one on the mixture's own scale in each slot that is not ``usable``."""
-    slot = first(usable)
-    example = take(lax.stop_gradient(components), jnp.minimum(slot, len(usable) - 1))
-    example = select(slot < len(usable), example, unit(example))
-    return fenced(select)(usable, components, expand(example, -2))
+def _filled(components: Components, live: Array, ok: Array) -> Components:
+    """The components, with one on the mixture's own scale in each slot that is not ``live``."""
+    slot = first(live)
+    example = take(lax.stop_gradient(components), jnp.minimum(slot, len(live) - 1))
+    example = select(slot < len(live), example, unit(example))
+    return _chosen(components, expand(example, -2), live, ok)
+
+
+@fenced
+def _chosen(components: Components, example: Components, live: Array, ok: Array) -> Components:
+    return select(live, poison(components, ok), example)
 
 
 def find_faults(
@@ -80,16 +85,16 @@ def find_faults(
     }
     usable = live
     for name, parameter in components.named_parameters():
-        broken = over_events(greatest, jnp.where(jnp.isfinite(parameter), 0.0, 1.0), 2) > 0
+        broken = over_events(total, jnp.where(jnp.isfinite(parameter), 0.0, 1.0), 2) > 0
         faults[f"the {name} holds NaN or infinity"] = live & broken
         usable &= ~broken
-    found, lift = examine(_filled(components, usable), usable, strength)
+    found, lift = examine(components, usable, strength)
     return faults | {cause: usable & where for cause, where in found.items()}, lift
 
 
 def _verdict(weights: Array, components: Components, strength: float) -> tuple[Array, Components]:
     faults, lift = find_faults(weights, components, strength)
-    ok = ~greatest(functools.reduce(operator.or_, faults.values()))
+    ok = greatest(jnp.where(functools.reduce(operator.or_, faults.values()), 1.0, 0.0)) == 0
     return ok, jax.tree.map(lambda x: jnp.where(ok, x, 0), lift)
 
 
@@ -112,10 +117,9 @@ def screen(mixtures: Sequence[Row], strength: float, keeps_logs: bool = False) -
     verdict = functools.partial(_verdict, strength=strength)
     ok, lift = choose(verdict, weights, components)
 
-    weights, components = poison((weights, components), ok)
+    weights = poison(weights, ok)
     live = weights > 0
-    weights = jnp.where(live, weights, 0)
-    components = _filled(components, live)
+    weights, components = jnp.where(live, weights, 0), _filled(components, live, ok)
     whole = weights, components, fenced(lifted)(components, lift)
     screened, start = [], 0
     for part, logs in usable:

@@ -6,8 +6,8 @@ from jax import Array
 from ..numerics.cholesky import is_definite
 from ..numerics.elementary import epsilon, log, ratio
 from ..numerics.linalg import diagonal, diagonal_matrix, outer, symmetrized, transpose
-from ..numerics.xla.device import unless
-from ..numerics.xla.lanes import greatest, over_events, total
+from ..numerics.xla.device import fenced, unless
+from ..numerics.xla.lanes import greatest, least, over_events, total
 
 #: The asymmetry and the negative eigenvalue that a covariance may have, in correlation units.
 TOLERANCE = 1e-3
@@ -34,16 +34,21 @@ def _squared_gap(means: Array) -> Array:
 
 
 def _filled(means: Array, variances: Array, live: Array) -> tuple[Array, Array]:
-    """``variances[d, n, lanes]`` made positive, and the slots with one that is really negative.
-
-    Padding must hold copies of live components.
-    """
+    """``variances[d, n, lanes]`` made positive, and the slots with one that is really negative."""
     usual = typical(variances, live & (variances > 0))
-    floor = jnp.where(usual > 0, _POINT_MASS * usual, _squared_gap(means))
+    floor = jnp.where(usual > 0, _POINT_MASS * usual, _squared_gap(jnp.where(live, means, jnp.nan)))
     floor = jnp.maximum(floor, jnp.finfo(floor.dtype).tiny / epsilon(floor))
     # A variance that was computed as a difference may come out just below zero.
     negative = greatest(variances < -_POINT_MASS * usual)
     return jnp.where(variances > 0, variances, floor), negative
+
+
+def _for_padding_too(lift: Array, live: Array) -> Array:
+    return jnp.where(live, lift, greatest(jnp.where(live, lift, 0), -2)[..., None, :])
+
+
+def _holds_for_all(condition: Array, live: Array) -> Array:
+    return greatest(jnp.where(live & ~condition, 1.0, 0.0)).max() == 0
 
 
 def variance_floor(
@@ -53,10 +58,11 @@ def variance_floor(
 
     def repair() -> tuple[Array, Array]:
         scale, negative = _filled(means, variances, live)
-        return jnp.where(variances > 0, 0, scale * strength - variances), negative
+        lift = jnp.where(variances > 0, 0, scale * strength - variances)
+        return _for_padding_too(lift, live), negative
 
     untouched = jnp.zeros_like(variances), jnp.zeros_like(live)
-    return unless((variances > 0).all(), untouched, repair)
+    return unless(_holds_for_all(least(variances) > 0, live), untouched, repair)
 
 
 def is_resolved(matrix: Array) -> Array:
@@ -79,7 +85,6 @@ def covariance_floor(
     means: Array, covariances: Array, live: Array, strength: float
 ) -> tuple[Array, Array, Array]:
     """What to add to the diagonals, and which slots are asymmetric and which indefinite."""
-    symmetric, variances = symmetrized(covariances), diagonal(covariances)
 
     def repair() -> tuple[Array, Array, Array]:
         scale, negative = _filled(means, variances, live)
@@ -87,11 +92,13 @@ def covariance_floor(
         rungs = jnp.asarray([rounding, _SLACK * TOLERANCE + rounding], scale.dtype)[:, None, None]
         trials = (scale - variances)[:, None] + rungs * scale[:, None]
         rounded, tolerable = is_resolved(symmetric[:, :, None] + diagonal_matrix(trials))
-        share = jnp.where(resolved, 0, 2 * jnp.where(rounded, rungs[0], rungs[1]))
+        share = jnp.where(resolved > 0, 0, 2 * jnp.where(rounded, rungs[0], rungs[1]))
         lift = jnp.where(variances > 0, share * scale, scale * strength - variances)
-        return lift, scale, negative | ~(tolerable | resolved)
+        indefinite = negative | ~(tolerable | (resolved > 0))
+        return _for_padding_too(lift, live), scale, indefinite
 
-    resolved = is_resolved(symmetric)
+    symmetric, variances = symmetrized(covariances), diagonal(covariances)
+    resolved = fenced(lambda x: jnp.where(is_resolved(x), 1.0, 0.0))(symmetric)
     untouched = jnp.zeros_like(variances), variances, jnp.zeros_like(live)
-    lift, scale, indefinite = unless(resolved.all(), untouched, repair)
+    lift, scale, indefinite = unless(_holds_for_all(resolved > 0, live), untouched, repair)
     return lift, is_asymmetric(covariances, scale), indefinite

@@ -81,6 +81,10 @@ def _(p: DiagonalGaussian, lift: Array) -> DiagonalGaussian:
     return rebuilt(p, p.mean, p.variance + lift)
 
 
+def variances(p: Gaussian | DiagonalGaussian) -> Array:
+    return diagonal(p.covariance) if isinstance(p, Gaussian) else p.variance
+
+
 def _common_lift(variance: Array, floored: Array, groups: Groups) -> Array:
     """The floor that all of a group's members have, and so their barycenter has too."""
     common = -groups.greatest(lax.stop_gradient(variance - floored))

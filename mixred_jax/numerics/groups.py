@@ -1,6 +1,7 @@
 """Weighted averages over groups of slots, of which every barycenter is built."""
 
 import functools
+import math
 import operator
 from typing import TypeVar
 
@@ -9,15 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .elementary import log, ratio
-from .xla.device import fenced, on_cpu
-from .xla.lanes import at_slots, expand, greatest, pick, slots, take, total
+from .elementary import epsilon, log, ratio
+from .xla.device import fenced, moved, on_cpu
+from .xla.lanes import IN_BOUNDS, at_slots, expand, greatest, pick, slots, take, total
 from .xla.settings import custom_jvp
 
 Tree = TypeVar("Tree")
 
 _LONGEST_SUM = 4096
 _MASKING_LIMIT = 12  # up to this many groups, a vector pass for each beats a scalar scatter
+_CHOOSING_LIMIT = 16  # and up to this many, it beats a gather
+_LEAST_BY_ROWS = 32  # numbers in one slot of all lanes
 _ACCELERATOR_MASKING_LIMIT = 256  # where a scatter adds in no fixed order
 
 
@@ -84,11 +87,13 @@ class Groups(eqx.Module):
 
 def centered(means: Array, groups: Groups) -> tuple[Array, Array]:
     """Each group's mean, and its members' offsets from it, which owe nothing to the origin."""
-    rough = lax.stop_gradient(groups.mean(means))
-    # The second average removes the rounding of the first, so equal means come back exactly.
-    anchor = lax.stop_gradient(rough + groups.mean(means - groups.spread(rough)))
+    anchor = lax.stop_gradient(groups.mean(means))
     offsets = means - groups.spread(anchor)
     shift = groups.mean(offsets)
+    # The second average finds the rounding of the first. Its own goes too, where that is all that
+    # keeps the mean from being a float, so equal means come back exactly and with no offsets.
+    slip = lax.stop_gradient((anchor + shift) - anchor - shift)
+    shift += jnp.where(abs(slip) < epsilon(slip) ** 0.5 * abs(shift), slip, 0)
     return anchor + shift, offsets - groups.spread(shift)
 
 
@@ -98,8 +103,10 @@ def _total(values: Array, labels: Array | None, count: int, axis: int) -> Array:
     return _segment_sum(values, labels, jnp.arange(count, dtype=labels.dtype)[:, None])
 
 
-def _is_masked(count: int) -> bool:
-    return count <= (_MASKING_LIMIT if on_cpu() else _ACCELERATOR_MASKING_LIMIT)
+def _is_masked(count: int, values: Array) -> bool:
+    if not on_cpu():
+        return count <= _ACCELERATOR_MASKING_LIMIT
+    return count <= _MASKING_LIMIT and values.shape[-1] > 1
 
 
 def _scattered_sum(values: Array, labels: Array, names: Array) -> Array:
@@ -107,13 +114,27 @@ def _scattered_sum(values: Array, labels: Array, names: Array) -> Array:
     return at_slots(start, labels).add(values, mode="promise_in_bounds")
 
 
+_transposed = moved(jnp.transpose)
+
+
+def _sum_by_rows(values: Array, labels: Array, names: Array) -> Array:
+    """`_scattered_sum` with each member's numbers side by side, where a CPU adds them at once."""
+    *event, n, lanes = values.shape
+    if not on_cpu() or not event or math.prod(event) * lanes < _LEAST_BY_ROWS:
+        return _scattered_sum(values, labels, names)
+    rows = _transposed(values.reshape(-1, n * lanes))
+    places = (labels * lanes + jnp.arange(lanes, dtype=labels.dtype)).ravel()
+    sums = jnp.zeros((len(names) * lanes, math.prod(event)), values.dtype)
+    return _transposed(sums.at[places].add(rows, **IN_BOUNDS)).reshape(*event, -1, lanes)
+
+
 @custom_jvp
 @fenced
 def _segment_sum(values: Array, labels: Array, names: Array) -> Array:
-    if not _is_masked(len(names)):
+    if not _is_masked(len(names), values):
         # A long running sum drifts by 0.1% in float32, so each group gets several short ones.
         parts = max(len(labels) // (4 * len(names)), 1) if len(labels) > _LONGEST_SUM else 1
-        sums = _scattered_sum(
+        sums = _sum_by_rows(
             values, slots(labels) % parts * len(names) + labels, names.repeat(parts)
         )
         return total(sums.reshape(*sums.shape[:-2], parts, len(names), -1), -3)
@@ -137,4 +158,24 @@ def _segment_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def _spread(values: Array, labels: Array | None) -> Array:
-    return values if labels is None else take(values, labels)
+    if labels is None:
+        return values
+    is_few = on_cpu() and values.shape[-2] <= _CHOOSING_LIMIT
+    return _chosen(values, labels) if is_few else take(values, labels)
+
+
+@custom_jvp
+@fenced
+def _chosen(values: Array, labels: Array) -> Array:
+    """`take`, by a choice among all the groups' values."""
+    shape = (*values.shape[:-2], *labels.shape)
+    options = [
+        jnp.broadcast_to(x, shape)
+        for x in lax.split(values, [1] * values.shape[-2], values.ndim - 2)
+    ]
+    return lax.select_n(jnp.broadcast_to(labels, shape), *options)
+
+
+@_chosen.defjvp
+def _chosen_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _chosen(*primals), take(tangents[0], primals[1])

@@ -147,14 +147,18 @@ def from_labels(
     """
     groups, log_units = groups_of(mixture, labels, size)
     cost = divergence.cost if centers else divergence.least_cost
-    found, converged = centers or divergence.centers(mixture.floored, groups)
+    if centers:
+        outputs = divergence.outputs(mixture, centers.components, groups)
+    else:
+        centers, outputs = divergence.centers_and_outputs(mixture, groups)
+    found, converged = centers
     priced = groups
     if mixture.logs is not None:
         priced = groups.reweighted(jnp.where(labels < 0, 0, mixture.weights))
     return reduction_of(
         mixture,
         groups.mass,
-        divergence.outputs(mixture, found, groups),
+        outputs,
         labels,
         cost=cost(mixture.floored, found, priced),
         converged=least(converged),

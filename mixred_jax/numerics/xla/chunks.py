@@ -21,11 +21,11 @@ _CACHE_BYTES = 2**20
 ACCELERATOR_BYTES = 2**30
 _VECTOR = 16
 _MOST_CPU_LANES = 128
+_TILE, _LEAST_TILED = 8, 2**13  # entries of the first axis that move together, and of the array
 
 _FOUND = "mixred_found"
 _KEEP_FOUND = jax.checkpoint_policies.save_only_these_names(_FOUND)
 
-_moved_flip = moved(flip)
 # The bytes for each mixture of the kernel that is being traced, which its searches inherit.
 _footprint = contextvars.ContextVar("footprint", default=0)
 
@@ -49,10 +49,33 @@ def _even_share(batch: int, most: int, multiple: int) -> int:
     return _round_up(math.ceil(batch / math.ceil(batch / most)), multiple)
 
 
+_transposed = moved(jnp.transpose)
+
+
+@moved
+def _in_tiles(x: Array) -> Array:
+    return x.reshape(-1, _TILE, x[0].size).mT.reshape(-1, *x.shape[1:], _TILE)
+
+
+@moved
+def _tiles_reversed(x: Array) -> Array:
+    return x.transpose(*range(x.ndim - 2, -1, -1), x.ndim - 1)
+
+
+def _moved_flip(x: Array) -> Array:
+    core = tuple(length for length in x.shape if length != 1)
+    if len(core) < 2:
+        return x.reshape(x.shape[::-1])
+    if not on_cpu() or core[0] % _TILE or core[0] == _TILE or x.size < _LEAST_TILED:
+        return _transposed(x)
+    # At once, a long stride of a power of two would put all that is read in one set of the cache.
+    return _tiles_reversed(_in_tiles(x.reshape(core))).reshape(x.shape[::-1])
+
+
 @custom_jvp
 def flipped(tree: UserTree) -> UserTree:
     """`flip` that really moves the data, in the backward pass too."""
-    return _moved_flip(tree)
+    return jax.tree.map(_moved_flip, tree)
 
 
 @flipped.defjvp
