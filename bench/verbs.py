@@ -1,11 +1,14 @@
-"""Every verb, family and divergence, eagerly and under ``jit``, ``vmap`` and ``grad``.
+"""Every verb, family and divergence: time, compile time and memory.
 
-``python -m bench.verbs [names]`` measures the named rows or groups, or all of them, on a small
-input and on one with ten times the components. Times are for each mixture of a float32 batch.
-"Compiling" has a figure for each interface. So has "Work", but for the eager call: it is the most
-memory that the program holds beside its arguments and results, for the whole batch.
+``python -m bench.verbs [names]`` measures the named rows or groups, or all of them, and prints each
+row as it is done. Nearly all of the run is compiling, so by default a row has one small input and
+two interfaces, the eager call and the jitted gradient. ``--interfaces`` adds ``jit``, ``vmap``,
+``vmap-grad`` and ``padded`` (under ``jit``, with three empty slots for each live one), and
+``--sizes large`` has ten times the components.
 
-The whole table takes hours, nearly all of it compiling, so rows are printed as they finish. With
+Times are for each mixture of a float32 batch, with processor time in brackets. "Compiling" has a
+figure for each interface. So has "Work", but for the eager call: it is the most memory that the
+program holds beside its arguments and results, for the whole batch. With
 ``JAX_COMPILATION_CACHE_DIR`` set a repeat is quick, but then "Compiling" is little but tracing.
 """
 
@@ -25,8 +28,8 @@ from bench.common import duration, on_device, print_machine, print_table, random
 from bench.divergences import mixture_of
 from mixred_jax import classic, fusion
 
-SIZE, DIMENSION = 7, 3
-INTERFACES = "eager", "jit", "vmap", "grad"
+SIZE, DIMENSION, BATCH = 6, 3, 96
+INTERFACES = "eager", "grad", "jit", "vmap", "vmap-grad", "padded"
 #: An accelerator needs this many times the batch to be busy.
 ACCELERATOR_FACTOR = 64
 KEY = jax.random.key(0)
@@ -68,16 +71,16 @@ class Row(NamedTuple):
 
     verb: Callable[..., Any]
     takes: str = "mixture"
-    batch: int = 96  # at the smaller size
-    slots: tuple[int, int] = (35, 350)
+    batch: int = BATCH  # at the smaller size
+    slots: tuple[int, int] = (29, 290)
     family: str | None = None
 
 
-def to_size(verb: Callable[..., Any], *args: Any, batch: int = 96, **keywords: Any) -> Row:
+def to_size(verb: Callable[..., Any], *args: Any, batch: int = BATCH, **keywords: Any) -> Row:
     return Row(lambda a: verb(a, SIZE, *args, **keywords), batch=batch)
 
 
-def from_start(verb: Callable[..., Any], *args: Any, batch: int = 96, **keywords: Any) -> Row:
+def from_start(verb: Callable[..., Any], *args: Any, batch: int = BATCH, **keywords: Any) -> Row:
     return Row(lambda a, b: verb(a, b, *args, **keywords), "mixture start", batch)
 
 
@@ -87,7 +90,7 @@ def _log_prob(mixture: mr.Mixture, data: Any) -> jax.Array:
 
 
 W2, ADAM = mr.SquaredWasserstein(), optax.adam(0.05)
-FEW, SOURCES = (12, 120), (5, 50)
+FEW, SOURCES = (11, 110), (5, 50)
 CLOSED = mr.ReverseKL(), W2
 ITERATED = (
     *(mr.Jeffreys(), mr.CauchySchwarz(), mr.Bhattacharyya(), mr.ISE(), mr.NISE(), mr.TSL()),
@@ -110,7 +113,7 @@ GROUPS: dict[str, dict[str, Row]] = {
         "merge_costs": Row(mr.merge_costs),
         "reduce_global": to_size(mr.reduce_global, batch=32)._replace(slots=FEW),
         "reduce_large": Row(
-            lambda a: mr.reduce_large(a, a.slots // 10), "mixture", 4, (3500, 35000)
+            lambda a: mr.reduce_large(a, a.slots // 10), "mixture", 4, (2900, 29000)
         ),
         "prune": to_size(mr.prune),
         "prune:cost": to_size(mr.prune, by="cost"),
@@ -214,7 +217,14 @@ def transformed(verb: Callable[..., Any], interface: str) -> Callable[..., Any]:
         return sum(jnp.where(jnp.isinf(x), 0, x).sum() for x in floats(verb(*arguments)))
 
     gradient = jax.value_and_grad(total, allow_int=True)
-    return jax.jit({"jit": verb, "vmap": jax.vmap(verb), "grad": gradient}[interface])
+    others = {"vmap": jax.vmap(verb), "grad": gradient, "vmap-grad": jax.vmap(gradient)}
+    return jax.jit(others.get(interface, verb))
+
+
+def padded(mixture: mr.Mixture) -> mr.Mixture:
+    weights = np.repeat(mixture.weights, 4, -1) * (np.arange(4 * mixture.slots) % 4 == 0)
+    components = jax.tree.map(lambda x: np.repeat(x, 4, 1), mixture.components)
+    return jax.device_put(mr.Mixture(weights, components))
 
 
 @functools.lru_cache(4)
@@ -224,15 +234,17 @@ def _given(family: str | None, batch: int, n: int) -> Given:
 
 def arguments_of(row: Row, large: bool, factor: float = 1) -> tuple[int, list[Any]]:
     """The batch size and the arguments. The larger mixtures come in a third of the batch."""
-    batch = max(round(row.batch * factor / (3 if large else 1)), 1)
-    given = _given(row.family, batch, row.slots[large])
-    return batch, [getattr(given, name) for name in row.takes.split()]
+    batch, most = (max(round(b * factor / (3 if large else 1)), 1) for b in (row.batch, BATCH))
+    # Rows share one input, so that a start is compiled once.
+    given = _given(row.family, batch if row.takes == "mixture" else most, row.slots[large])
+    arguments = [getattr(given, name) for name in row.takes.split()]
+    return batch, jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:batch]), arguments)
 
 
 class Measurement(NamedTuple):
     seconds: float
     processor_seconds: float
-    compiling: float
+    compiling: float  # in processor seconds
     work: int | None
     result: Any
 
@@ -243,16 +255,18 @@ def measure(verb: Callable[..., Any], interface: str, arguments: list[Any]) -> M
         jax.block_until_ready(verb(*arguments))
         return time.perf_counter() - wall, time.process_time() - processor
 
-    start, work = time.perf_counter(), None
+    if interface == "padded" and isinstance(arguments[0], mr.Mixture):
+        arguments = [padded(arguments[0]), *arguments[1:]]
+    start, work = time.process_time(), None
     if interface != "eager":
         verb = transformed(verb, interface).lower(*arguments).compile()
         work = verb.memory_analysis().temp_size_in_bytes
     result = jax.block_until_ready(verb(*arguments))
-    first, times = time.perf_counter() - start, [call()]
+    first, times = time.process_time() - start, [call()]
     while sum(wall for wall, _ in times) < 0.15:
         times.append(call())
     seconds, processor = np.min(times, 0)
-    return Measurement(seconds, processor, max(first - seconds, 0), work, result)
+    return Measurement(seconds, processor, max(first - processor, 0), work, result)
 
 
 def remarks(found: dict[str, Measurement]) -> Iterator[str]:
@@ -270,8 +284,7 @@ def table_row(name: str, large: bool, options: argparse.Namespace) -> list[str]:
     found = {way: measure(row.verb, way, arguments) for way in options.interfaces}
 
     def cell(measurement: Measurement) -> str:
-        processor = f" ({duration(measurement.processor_seconds / batch)})"
-        return duration(measurement.seconds / batch) + (processor if options.processor else "")
+        return "{} ({})".format(*(duration(seconds / batch) for seconds in measurement[:2]))
 
     return [
         name,
@@ -287,7 +300,6 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     for name in (row for pick in options.names or GROUPS for row in GROUPS.get(pick, [pick])):
         for size in options.sizes:
             yield table_row(name, size == "large", options)
-        jax.clear_caches()  # or the compiled programs would fill the memory
 
 
 def main() -> None:
@@ -297,17 +309,14 @@ def main() -> None:
     )
     factor = 1 if jax.default_backend() == "cpu" else ACCELERATOR_FACTOR
     parser.add_argument("names", nargs="*", help="rows or groups")
-    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES)
-    parser.add_argument(
-        "--sizes", nargs="+", choices=("small", "large"), default=("small", "large")
-    )
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES[:2])
+    parser.add_argument("--sizes", nargs="+", choices=("small", "large"), default=["small"])
     parser.add_argument("--factor", type=float, default=factor, help="scales every batch")
-    parser.add_argument("--processor", action="store_true", help="add processor time in brackets")
     options = parser.parse_args()
     if unknown := set(options.names) - {*ROWS, *GROUPS}:
         parser.error(f"no such row or group: {', '.join(sorted(unknown))}")
     print_machine()
-    header = "Verb", "Batch×n", *options.interfaces, "Compiling, s", "Work, MB", "Remarks"
+    header = "Verb", "Batch×n", *options.interfaces, "Compiling, processor s", "Work, MB", "Remarks"
     print_table(header, rows(options))
 
 
