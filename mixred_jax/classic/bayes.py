@@ -20,7 +20,7 @@ from ..numerics.elementary import log
 from ..numerics.groups import Groups, centered
 from ..numerics.linalg import square
 from ..numerics.types import LaneTree
-from ..numerics.xla.lanes import greatest, total
+from ..numerics.xla.lanes import greatest, pick, total
 from ..reduction.refine.clusters import starting_mixture, widened_alike
 from ..reduction.results import Reduction
 from .common import run_refiner
@@ -137,8 +137,10 @@ def _variational(mixture: Screened, start: Screened, *operands: LaneTree, steps:
         whole = Groups(mixture.weights)
         return rebuilt(p, centered(p.mean, whole)[0], whole.mean(p.covariance))
 
-    floored = given[0].floored if given else averaged(mixture.floored)
-    prior = given[0].components if given else averaged(mixture.components)
+    if given:  # the engine may have padded it
+        floored, prior = pick((given[0].floored, given[0].components), slice(1), -2)
+    else:
+        floored, prior = averaged(mixture.floored), averaged(mixture.components)
     fields += (*strengths, floored)
     model = _Variational(*fields)
     ok = is_positive(model.samples) & is_positive(concentration) & is_positive(mean_precision)

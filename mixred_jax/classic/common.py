@@ -26,7 +26,7 @@ from ..numerics.xla.lanes import running_total, slots, take, total
 from ..reduction.greedy.verbs import MAX_COMPONENTS
 from ..reduction.pruning import after_pruning, compacted
 from ..reduction.refine.clusters import live_first, starting_mixture
-from ..reduction.results import Reduction, from_labels, reduction_of
+from ..reduction.results import REDUCTION_AXES, Reduction, from_labels, reduction_of
 
 _ELEMENTARY_DIMENSION = 16  # beyond it, products of matrices are library calls
 
@@ -124,6 +124,8 @@ def run_refiner(
         kernel,
         {"mixture": mixture, "start": start, **(others or {})},
         extras,
+        slot_axes=REDUCTION_AXES,
+        sized_by=1,
         passes=iterations,
         refusal=lambda _: "the start has no component of positive weight",
         **settings,

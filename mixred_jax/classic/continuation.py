@@ -94,13 +94,14 @@ def progressive(
         [0.5, 0.5, 0.0]
     """
     require_gaussians(mixture, "progressive")
-    n, size = mixture.slots, static_size(size, "The size of progressive", MAX_SIZE)
+    size = static_size(size, "The size of progressive", MAX_SIZE)
     return apply(
         _progressive,
         {"mixture": mixture},
         [setting(max_error, "max_error")],
+        slot_axes=(("labels", (0,)),),
         passes=USUAL_EVALUATIONS * size,
-        holds=4 * n * (n + size) * mixture.components.numbers,
+        holds=lambda n: 4 * n * (n + size) * mixture.components.numbers,
         refusal=lambda _: "max_error is negative or NaN",
         size=size,
         steps=static_size(max_iterations, "max_iterations"),

@@ -24,7 +24,7 @@ from ..numerics.xla.chunks import choose
 from ..numerics.xla.device import fenced, on_cpu, single_kernel
 from ..numerics.xla.lanes import expand, least_and_index, put, slots, take, total
 from ..reduction.removal import Measured, least_live, measured, shares_of
-from ..reduction.results import Reduction
+from ..reduction.results import REDUCTION_AXES, Reduction
 from .common import (
     from_owners,
     is_elementary,
@@ -37,8 +37,7 @@ from .common import (
 class _Method(NamedTuple):
     enhanced: bool
     divergence: InLanes
-    size: int
-    min_size: int
+    min_size: int | None  # where merging may go on below the size
     elementary: bool
 
 
@@ -106,19 +105,24 @@ def _run(
         setting(0 if limit is None else limit, "max_distance"),
     )
     elementary = is_elementary(mixture.components) and isinstance(in_lanes, Likeness)
-    lowest = size if limit is None else min_size
+    lowest = None if limit is None else min_size
     return apply(
         _west,
         {"mixture": mixture},
         [Batched(as_scaled(operand.tree), operand.batch_shape)],
-        method=_Method(name == "enhanced_west", in_lanes, size, lowest, elementary),
+        slot_axes=REDUCTION_AXES,
+        size=size,
+        method=_Method(name == "enhanced_west", in_lanes, lowest, elementary),
     )
 
 
-def _west(mixture: Screened, limit: Scaled, method: _Method) -> Reduction:
+def _west(
+    mixture: Screened, limit: Scaled, size: int, wanted: Array | int, method: _Method
+) -> Reduction:
     search = functools.partial(_owners, method)
-    owners = choose(search, mixture.weights, mixture.floored, limit)
-    result = from_owners(mixture, owners, method.size)
+    room = wanted + jnp.zeros_like(mixture.ok, jnp.int32)
+    owners = choose(search, mixture.weights, mixture.floored, limit, room)
+    result = from_owners(mixture, owners, size)
     return dataclasses.replace(result, ok=result.ok & (limit.value >= 0))
 
 
@@ -129,7 +133,9 @@ def _distances(divergence: InLanes, p: Measured, q: Measured) -> Quantity:
     return divergence.of_likenesses(2 * p.log_norm, cross, 2 * q.log_norm)
 
 
-def _owners(method: _Method, weights: Array, components: Components, limit: Scaled) -> Array:
+def _owners(
+    method: _Method, weights: Array, components: Components, limit: Scaled, wanted: Array
+) -> Array:
     n, slot = len(weights), slots(weights)
     log_unit = method.divergence.log_unit(components, Groups(weights))
     bar = in_unit(limit) if log_unit is None else comparable(limit, log_unit[0])
@@ -155,7 +161,7 @@ def _owners(method: _Method, weights: Array, components: Components, limit: Scal
         p = take(state, i)
         distance, j = least_and_index(distances(p.item, state.item, state.weight, i))
         # A lane that has stopped meets the same pair again, and so stays stopped.
-        active = (t >= padding) & ((t < n - method.size) | (distance < bar))
+        active = (t >= padding) & ((t < n - wanted) | (distance < bar))
         q = take(state, j)
         kept, gone = (jnp.where(active, x, n) for x in (jnp.minimum(i, j), jnp.maximum(i, j)))
         shares = jnp.where(slot == gone, 0, state.weight)
@@ -167,7 +173,8 @@ def _owners(method: _Method, weights: Array, components: Components, limit: Scal
 
     def loop(carry: tuple) -> Array:
         start = padding.min() if on_cpu() else jnp.int32(0)
-        return lax.fori_loop(start, jnp.int32(n - method.min_size), step, carry)[1]
+        end = n - wanted.min() if method.min_size is None else jnp.int32(n - method.min_size)
+        return lax.fori_loop(start, end, step, carry)[1]
 
     start = Weighted(shares_of(weights), measured(components)), own_slots(weights)
     return (single_kernel(loop) if method.elementary else loop)(start)

@@ -28,7 +28,7 @@ from ..numerics.xla.lanes import (
     total,
 )
 from ..reduction.removal import least_live, measured, shares_of
-from ..reduction.results import Reduction
+from ..reduction.results import REDUCTION_AXES, Reduction
 from .common import from_owners, is_elementary, own_slots, require_gaussians
 from .scoring import Ardeshiri, Petrucci, Scoring, Williams, for_each_row, merged
 
@@ -81,28 +81,31 @@ def ardeshiri(mixture: Mixture, size: int) -> Reduction:
 
 def _run(name: str, scoring: Scoring, mixture: Mixture, size: int) -> Reduction:
     require_gaussians(mixture, name, MAX_COMPONENTS[name])
-    n = mixture.slots
     return apply(
         _merge_or_prune,
         {"mixture": mixture},
-        passes=5 * n if isinstance(scoring, Petrucci) else 8,
-        holds=4 * n * n,
+        slot_axes=REDUCTION_AXES,
+        passes=lambda n: 5 * n if isinstance(scoring, Petrucci) else 8,
+        holds=lambda n: 4 * n * n,
         size=static_size(size),
         scoring=scoring,
         elementary=is_elementary(mixture.components),
     )
 
 
-def _merge_or_prune(mixture: Screened, size: int, scoring: Scoring, elementary: bool) -> Reduction:
+def _merge_or_prune(
+    mixture: Screened, size: int, wanted: Array | int, scoring: Scoring, elementary: bool
+) -> Reduction:
     n = len(mixture.weights)
-    if n <= size:
+    if isinstance(wanted, int) and n <= wanted:
         return from_owners(mixture, own_slots(mixture.weights), size)
-    loop = functools.partial(_owners, scoring, n - size)
+    loop = functools.partial(_owners, scoring)
     search = single_kernel(loop) if elementary else loop
-    return from_owners(mixture, choose(search, mixture.weights, mixture.floored), size)
+    steps = n - wanted + jnp.zeros_like(mixture.ok, jnp.int32)
+    return from_owners(mixture, choose(search, mixture.weights, mixture.floored, steps), size)
 
 
-def _owners(scoring: Scoring, steps: int, weights: Array, components: Components) -> Array:
+def _owners(scoring: Scoring, weights: Array, components: Components, steps: Array) -> Array:
     n, slot = len(weights), slots(weights)
     padding = total((weights == 0).astype(jnp.int32))
 
@@ -123,15 +126,16 @@ def _owners(scoring: Scoring, steps: int, weights: Array, components: Components
         merges, prunings = candidates(state, tables)
         merge_score, i = least_and_index(least(merges))
         prune_score, lost = least_and_index(prunings)
-        merging = (t >= padding) & (merge_score <= prune_score)
+        active = (t >= padding) & (t < steps)
+        merging = active & (merge_score <= prune_score)
         j = jnp.where(merging, first(take(merges, i) == merge_score), lost)
         p, q = take_pair(state, i, j)
         new = select(merging, Weighted(p.weight + q.weight, merged(p, q)), p)
 
-        kept, gone = jnp.where(merging, i, -1), jnp.where(t >= padding, j, n)
+        kept, gone = jnp.where(merging, i, -1), jnp.where(active, j, n)
         shares = jnp.where(slot == kept, new.weight, jnp.where(slot == gone, 0, state.weight))
         state = Weighted(shares, put(state.item, i, new.item))
-        signs = (new, merging * 1), (p, merging * -1), (q, (t >= padding) * -1)
+        signs = (new, merging * 1), (p, merging * -1), (q, active * -1)
         change = join([expand(Weighted(x.weight * sign, x.item), -2) for x, sign in signs], -2)
         lines = scoring.lines(expand(new, -2), state)
         tables = scoring.followed(tables, state, change)
@@ -141,4 +145,4 @@ def _owners(scoring: Scoring, steps: int, weights: Array, components: Components
     state = Weighted(shares_of(weights), measured(components))
     tables = for_each_row(lambda one: scoring.lines(one, state)[0], state)
     start = padding.min() if on_cpu() else jnp.int32(0)
-    return lax.fori_loop(start, jnp.int32(steps), step, (state, tables, own_slots(weights)))[2]
+    return lax.fori_loop(start, steps.max(), step, (state, tables, own_slots(weights)))[2]

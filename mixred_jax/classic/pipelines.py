@@ -11,6 +11,7 @@ from ..divergences import KL
 from ..divergences.overlap import log_likeness
 from ..engine.arguments import Batched, static_size
 from ..engine.protocols import Weighted
+from ..engine.rounding import on_host_if_small
 from ..engine.running import apply
 from ..engine.screening import Screened
 from ..families.operations import match_moments
@@ -23,7 +24,7 @@ from ..numerics.xla.settings import own_settings
 from ..reduction.refine.clusters import from_partition, log_weights
 from ..reduction.refine.density import MOST_EVALUATIONS, Target, products
 from ..reduction.removal import least_live
-from ..reduction.results import Reduction
+from ..reduction.results import REDUCTION_AXES, Reduction
 from .common import matched, require_gaussians
 from .ise_descent import ise_gradient
 from .ise_weighting import MAX_WEIGHTS, ise_weights
@@ -68,7 +69,7 @@ def gmrc(mixture: Mixture, size: int, *, max_iterations: int = MOST_EVALUATIONS)
     """
     require_gaussians(mixture, "gmrc", MAX_COMPONENTS)
     size = static_size(size, "The size of gmrc", MAX_WEIGHTS)
-    labels = relaxed_transport(mixture, runnalls(mixture, size).mixture).plan.argmax(-1)
+    labels = _fullest(relaxed_transport(mixture, runnalls(mixture, size).mixture).plan)
     descent = ise_gradient(
         mixture, swept(mixture, labels, size).mixture, max_iterations=max_iterations
     )
@@ -76,19 +77,26 @@ def gmrc(mixture: Mixture, size: int, *, max_iterations: int = MOST_EVALUATIONS)
     return dataclasses.replace(result, converged=result.converged & descent.converged)
 
 
+@on_host_if_small
+def _fullest(plan: Array) -> Array:
+    return plan.argmax(-1)
+
+
 def swept(mixture: Mixture, labels: Array, size: int) -> Reduction:
     """The third stage of `gmrc`, which empties no cluster."""
     return apply(
         _swept,
         {"mixture": mixture},
-        [Batched(labels, labels.shape[:-1])],
+        [Batched(labels, labels.shape[:-1], per_slot=True)],
+        slot_axes=REDUCTION_AXES,
         passes=3 * size,
-        holds=2 * mixture.slots * size * mixture.components.numbers,
+        holds=lambda n: 2 * n * size * mixture.components.numbers,
         size=size,
     )
 
 
-def _swept(mixture: Screened, labels: Array, size: int) -> Reduction:
+def _swept(mixture: Screened, labels: Array, size: int, wanted: Array | int) -> Reduction:
+    """The labels leave no more than ``wanted`` clusters."""
     search = functools.partial(_sweep, size)
     labels = choose(search, mixture.weights, mixture.floored, labels.astype(jnp.int32))
     return from_partition(mixture, labels, size, KL(), None)

@@ -64,7 +64,7 @@ def salmond_clustering(mixture: Mixture, threshold: ArrayLike | None = None) -> 
 
         threshold = 0.05 * 2 * gammaincinv(mixture.components.mean.shape[-1] / 2, 0.01)
     extras = [setting(threshold, "threshold")]
-    return apply(_salmond, {"mixture": mixture}, extras)
+    return apply(_salmond, {"mixture": mixture}, extras, slot_axes=REDUCTION_AXES, sized_by=0)
 
 
 def _salmond(mixture: Screened, threshold: Array) -> Reduction:

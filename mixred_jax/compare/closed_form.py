@@ -72,14 +72,12 @@ def mixture_divergence(a: Mixture, b: Mixture, divergence: Divergence = ISE()) -
     require_mixture(a, "first argument")
     require_mixture(b, "second argument")
     require_closed_form(divergence, a.components)
-    # A batch is cut into chunks by its length. One pair shares compiled code with other lengths.
-    is_batch = bool(a.batch_shape or b.batch_shape)
     value = apply(
         _mixture_divergence,
         {"a": a, "b": b},
         divergence=divergence,
-        slot_axes=None if is_batch else (),
+        slot_axes=(),
         passes=3,
-        holds=is_batch * (a.slots + b.slots) ** 2 * a.components.numbers,
+        holds=lambda n, m: (n + m) ** 2 * a.components.numbers,
     )
     return cast(Array, value)  # the engine has multiplied out its unit

@@ -284,7 +284,9 @@ def estimate_divergence(
         _estimate,
         {"a": a, "b": b},
         [Batched(keys, batch)],
-        passes=1 + samples // min(a.slots, b.slots),
+        # With fewer samples, the number of slots would decide how many are drawn.
+        slot_axes=() if samples >= max(1000, 16 * (a.slots + b.slots)) else None,
+        passes=lambda n, m: 1 + samples // min(n, m),
         holds=64 * samples * numbers,
         refusal=lambda _: "an empty mixture has no density to sample",
         divergence=divergence,

@@ -165,6 +165,8 @@ def best_single(mixture: Mixture, divergence: Divergence = KL()) -> Barycenter:
         _best_single,
         {"mixture": mixture},
         divergence=divergence,
-        passes=1 + SAMPLES // mixture.slots,
+        merges=isinstance(in_lanes, Likeness),
+        slot_axes=(),
+        passes=1 if isinstance(in_lanes, Likeness) else lambda n: 1 + SAMPLES // n,
         holds=16 * SAMPLES,
     )

@@ -11,6 +11,7 @@ from jax import Array
 
 from ..numerics.types import ArrayInput, Shape, UserTree
 from .arrays import as_floats
+from .packing import PerSlot
 from .protocols import MixtureLike
 from .units import as_scaled
 
@@ -21,12 +22,13 @@ MAX_SIZE = 10_000_000
 class Batched(NamedTuple):
     """A traced operand: a pytree of arrays that all lead with the axes ``batch_shape``.
 
-    If it is ``per_slot``, their next axis runs over the slots of the verb's first mixture.
+    If it is ``per_slot``, their next axis runs over the slots of the verb's first mixture. An
+    operand that refers to those slots in another way gives the function that packs it.
     """
 
     tree: UserTree
     batch_shape: Shape
-    per_slot: bool = False
+    per_slot: PerSlot = False
 
 
 def static_size(size: object, name: str = "size", most: int = MAX_SIZE) -> int:

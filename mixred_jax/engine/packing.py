@@ -18,9 +18,14 @@ from ..numerics.types import UserArray, UserTree
 from ..numerics.xla.lanes import running_total
 from .protocols import Row
 
+#: Carries an array between the first mixture's own slots and its packed ones.
+Repacker: TypeAlias = Callable[[UserArray, "Packing | Padding"], UserArray]
+PerSlot: TypeAlias = bool | Repacker
+Over: TypeAlias = tuple[int, ...] | Repacker
 #: For each field of a result that has axes of slots after the batch, what each of those runs over:
 #: a mixture, by its place among the verb's, or `SIZE`. The field ``""`` is the whole result.
-SlotAxes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+#: A field that is laid out otherwise has the function that restores its leaves.
+SlotAxes: TypeAlias = tuple[tuple[str, Over], ...]
 SIZE = -1
 
 _SPARSE_FROM = 1024  # slots from which traced code has a second branch for a mostly empty mixture
@@ -39,6 +44,14 @@ class Padding(NamedTuple):
     n: int
     length: int
     axis: int
+
+    @property
+    def source(self) -> np.ndarray:
+        return np.minimum(np.arange(self.length), self.n - 1).reshape(*[1] * self.axis, -1)
+
+    @property
+    def place(self) -> np.ndarray:
+        return np.arange(self.n).reshape(*[1] * self.axis, -1)
 
     def packed(self, x: UserArray) -> UserArray:
         if self.n == self.length:
@@ -96,7 +109,23 @@ class Packing(NamedTuple):
         return xp.where(present, back, filler).swapaxes(own, axis)
 
 
-def leaf_axes(result: UserTree, slot_axes: SlotAxes) -> tuple[tuple[int, ...], ...]:
+def packed(x: UserArray, per_slot: PerSlot, packing: Packing | Padding) -> UserArray:
+    """An operand's leaf, for the packed slots."""
+    return per_slot(x, packing) if callable(per_slot) else packing.packed(x) if per_slot else x
+
+
+def restored(
+    x: UserArray, over: Over, packings: Sequence[Packing | Padding], rank: int
+) -> UserArray:
+    """A result's leaf with ``rank`` batch axes, for the caller's slots."""
+    if callable(over):
+        return over(x, packings[0])
+    for axis, which in enumerate(over, rank):
+        x = packings[which].restored(x, axis)
+    return x
+
+
+def leaf_axes(result: UserTree, slot_axes: SlotAxes) -> tuple[Over, ...]:
     """For each leaf of a result, what its axes of slots run over."""
     fields = dict(slot_axes)
     paths = (path for path, _ in jax.tree.leaves_with_path(result))
@@ -114,7 +143,7 @@ class SparseShortcut:
     """Under a trace, lets a chunk of long and mostly empty mixtures run as ones of ``length``."""
 
     slot_axes: SlotAxes
-    per_slot: tuple[bool, ...]
+    per_slot: tuple[PerSlot, ...]
     length: int
 
     @classmethod
@@ -122,7 +151,7 @@ class SparseShortcut:
         cls,
         rows: Sequence[Row],
         slot_axes: SlotAxes,
-        per_slot: tuple[bool, ...],
+        per_slot: tuple[PerSlot, ...],
         length: int | None,
     ) -> "SparseShortcut | None":
         n = rows[0].weights.shape[-1]
@@ -136,11 +165,13 @@ class SparseShortcut:
         def short() -> tuple:
             packing = Packing.traced(taken, count, self.length)
             pairs = zip(chunk, (True, *self.per_slot), strict=True)
-            result, status = run(*(jax.tree.map(packing.packed, x) if p else x for x, p in pairs))
+            result, status = run(
+                *(jax.tree.map(lambda x, p=p: packed(x, p, packing), tree) for tree, p in pairs)
+            )
             leaves, structure = jax.tree.flatten(result)
             for k, over in enumerate(leaf_axes(result, self.slot_axes)):
-                for axis in (axis for axis, which in enumerate(over, 1) if which != SIZE):
-                    leaves[k] = packing.restored(leaves[k], axis)
+                if over != (SIZE,):
+                    leaves[k] = restored(leaves[k], over, [packing], 1)
             return structure.unflatten(leaves), status
 
         return lax.cond(count[:, -1].max() <= self.length, short, lambda: run(*chunk))

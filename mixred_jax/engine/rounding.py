@@ -21,7 +21,7 @@ from ..numerics.xla.device import on_cpu
 from ..numerics.xla.dispatch import Effort, Job, in_parts, run_job
 from ..numerics.xla.settings import own_settings
 from ..numerics.xla.unstable import cpu_options, is_eager, put_beside
-from .packing import Packing, Padding, SlotAxes, leaf_axes, occupied
+from .packing import Packing, Over, Padding, PerSlot, SlotAxes, leaf_axes, occupied, packed, restored
 from .protocols import Row
 
 _COARSE_LENGTHS = 64, 256, 1024, 4096, 16384
@@ -82,6 +82,7 @@ class Rounded(NamedTuple):
     effort: Effort
     batch: Shape
     part: Shape
+    sized_by: int | None
 
     @classmethod
     def of(
@@ -91,6 +92,7 @@ class Rounded(NamedTuple):
         batch: Shape,
         mixtures: int,
         effort: Callable[[Sequence[int]], Effort],
+        sized_by: int | None,
     ) -> "Rounded":
         if batch:
             operands = tuple(map(functools.partial(_flat, batch), operands, batch_shapes))
@@ -98,33 +100,38 @@ class Rounded(NamedTuple):
         counts = [int(x.sum(-1).max() if batch else np.count_nonzero(x)) for x in taken]
         part = () if math.prod(batch) <= _MOST_SINGLES else (_PART,)
         lengths = [_coarse(count, _COARSE_LENGTHS) for count in counts]
+        if sized_by is not None:  # the result has this one's slots, be they live or not
+            counts[sized_by] = taken[sized_by].shape[-1]
+            lengths[sized_by] = _coarse(counts[sized_by], _COARSE_SIZES)
         # An accelerator takes a step for each slot, live or not.
         if (needed := effort(lengths)).operations > _LIGHT or not on_cpu():
             # A batch's loops run in step over all the slots, but its code must serve many shapes.
             lengths = [1 << max(n - 1, 3).bit_length() if part else _fine(n) for n in counts]
             needed = effort(lengths)
         packings = list(map(Packing.on_host, taken, lengths))
-        return cls(operands, packings, lengths, needed, batch, part)
+        return cls(operands, packings, lengths, needed, batch, part, sized_by)
 
     def size(self, size: int) -> int:
         """The slots of a result that is to have ``size``."""
         return _coarse(size, [step for step in _COARSE_SIZES if step <= self.lengths[0]])
 
     def run(
-        self, job: Job, per_slot: Sequence[bool], slot_axes: SlotAxes, size: int | None
+        self, job: Job, per_slot: Sequence[PerSlot], slot_axes: SlotAxes, size: int | None
     ) -> tuple[UserTree, UserArray]:
         """A job's result in the caller's shapes, and its status. A ``size`` is its last operand."""
         batch, packings, rank = self.batch, self.packings, len(self.batch[:1])
         leaves, structures = list[UserArray](), []
-        owners = *packings, *(packings[0] if each else None for each in per_slot)
-        for operand, packing in zip(self.operands, owners, strict=True):
+        owners = *((one, True) for one in packings), *((packings[0], each) for each in per_slot)
+        for operand, (packing, each) in zip(self.operands, owners, strict=True):
             own, structure = jax.tree.flatten(operand)
-            leaves += map(packing.packed, own) if packing else own
+            leaves += [packed(x, each, packing) for x in own]
             structures.append(structure)
         if size is not None:
             leaves.append(np.full((math.prod(batch),) * rank, size, np.int32))
             structures.append(_LEAF)
             packings = [*packings, Padding(size, size, rank)]  # which is where `SIZE` points
+        elif self.sized_by is not None:
+            packings = [*packings, packings[self.sized_by]]
         compiled = _soon if on_cpu() else _portable
         launch = functools.partial(compiled, job, tuple(structures), slot_axes)
         parts = in_parts(launch, job, leaves) if batch else [launch(*leaves)]
@@ -135,8 +142,8 @@ class Rounded(NamedTuple):
             columns = zip(*(part for part, _ in parts), strict=True)
             found = [join(column)[: math.prod(batch)] for column in columns]
         for k, over in enumerate(form.axes):
-            for axis, which in enumerate(over, rank):
-                found[k] = packings[which].restored(found[k], axis)
+            if over:
+                found[k] = restored(found[k], over, packings, rank)
         *results, status = [x.reshape(batch + x.shape[1:]) for x in found] if batch else found
         return form.structure.unflatten(put_beside(results, like)), status
 
@@ -147,7 +154,7 @@ class _Form:
     """What makes a result of its leaves."""
 
     structure: PyTreeDef
-    axes: tuple[tuple[int, ...], ...]
+    axes: tuple[Over, ...]
 
 
 def _on_leaves(
@@ -178,14 +185,20 @@ def _flat(batch: Shape, tree: UserTree, own: Shape) -> UserTree:
     return jax.tree.map(leaf, tree)
 
 
+def rounded_length(count: int, operations: int) -> int:
+    """A length for ``count`` entries, if each takes so many ``operations``, be it live or not."""
+    length = _coarse(count, _COARSE_LENGTHS)
+    if length * operations <= _LIGHT // 30:
+        return length
+    return count if count * operations > _LARGE else _fine(count)
+
+
 def rounded_row(row: Row, operations: int) -> Row:
     """One concrete mixture at a rounded length, for so many ``operations`` on each slot."""
     if row.weights.ndim > 1 or not is_eager() or not can_be_packed(jax.tree.leaves(row)):
         return row
     taken = _occupied(row)
-    length = _coarse(count := int(np.count_nonzero(taken)), _COARSE_LENGTHS)
-    if length * operations > _LIGHT // 30:  # such work is not skipped at padding
-        length = count if count * operations > _LARGE else _fine(count)
+    length = rounded_length(int(np.count_nonzero(taken)), operations)
     return jax.tree.map(Packing.on_host(taken, length).packed, row)
 
 

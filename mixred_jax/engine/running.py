@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from ..numerics.xla.unstable import is_eager
 from .arguments import Batched, require_divergence, require_mixture
 from .errors import Status, report
 from .log_weights import far_logs_of
-from .packing import SIZE, SlotAxes, SparseShortcut
+from .packing import SIZE, PerSlot, SlotAxes, SparseShortcut
 from .precision import joint_loss, with_enough_digits
 from .protocols import DivergenceLike, FamilyLike, MixtureLike, Row
 from .results import Result, poison, without_nan
@@ -27,6 +27,8 @@ from .screening import screen
 from .units import multiplied_out
 
 Outcome = TypeVar("Outcome")
+#: A count, or the function that gives it from the mixtures' lengths.
+ByLength: TypeAlias = int | Callable[..., int]
 
 
 def apply(
@@ -38,9 +40,10 @@ def apply(
     merges: bool = False,
     keeps_logs: bool = False,
     slot_axes: SlotAxes | None = None,
+    sized_by: int | None = None,
     usually_live: int | None = None,
-    passes: int = 1,
-    holds: int = 0,
+    passes: ByLength = 1,
+    holds: ByLength = 0,
     effort: Effort | Callable[[int], Effort] | None = None,
     refusal: Callable[[Shape], str] | None = None,
     **settings: Hashable,
@@ -56,9 +59,12 @@ def apply(
         keeps_logs: Whether the kernel heeds `Screened.logs`. Any other gets plain weights, and
             a mixture whose whole mass is outside the float range is refused.
         slot_axes: Which axes of the result run over slots. With them the engine may add and drop
-            padding, so that a new length compiles nothing and empty slots cost little. Neither a
-            setting nor ``holds`` may then depend on a length. If an axis is `SIZE`, the kernel
-            builds ``size`` slots and fills at most ``wanted``, an argument that may be traced.
+            padding, so that a new length compiles nothing and empty slots cost little. No
+            setting may then depend on a length, and ``passes`` and ``holds`` only as functions of
+            the lengths. If an axis is `SIZE`, the kernel builds ``size`` slots and fills at most
+            ``wanted``, an argument that may be traced.
+        sized_by: In place of a ``size``, the mixture that has as many slots as `SIZE`, such as a
+            refiner's start. The result's live slots must come first.
         usually_live: Beside ``slot_axes``, the length that traced code is quickest up to, if the
             verb knows what to expect.
         passes: About how often the kernel goes over all pairs of components; 0 if its work is
@@ -76,15 +82,15 @@ def apply(
     if divergence is not None:
         require_divergence(divergence, rows[0].components, merging=merges)
         settings["divergence"] = divergence = divergence.in_lanes()
-    size = settings.get("size") if any(SIZE in over for _, over in slot_axes or ()) else None
+    size = settings.get("size") if (SIZE,) in dict(slot_axes or ()).values() else None
     assert size is None or isinstance(size, int)
     floor = 1.0 if divergence is None else divergence.floor
     call = _Call(
-        _Verb(kernel, len(rows), floor, keeps_logs, size is not None),
+        _Verb(kernel, len(rows), floor, keeps_logs, size is not None, sized_by),
         (*rows, *(x.tree for x in extras)),
         (*(row.weights.shape[:-1] for row in rows), *(x.batch_shape for x in extras)),
         tuple(x.per_slot for x in extras),
-        functools.partial(_effort, rows, divergence, passes, holds, effort),
+        functools.partial(_effort, rows, divergence, merges, passes, holds, effort),
         settings,
     )
 
@@ -105,6 +111,7 @@ class _Verb(NamedTuple):
     floor: float
     keeps_logs: bool
     has_size: bool
+    sized_by: int | None
     is_size_traced: bool = False  # as the last operand
 
 
@@ -112,7 +119,7 @@ class _Call(NamedTuple):
     verb: _Verb
     operands: tuple
     batch_shapes: tuple[Shape, ...]
-    per_slot: tuple[bool, ...]
+    per_slot: tuple[PerSlot, ...]
     effort: Callable[[Sequence[int]], Effort]
     settings: dict[str, Hashable]
 
@@ -122,7 +129,7 @@ class _Call(NamedTuple):
 
     def traced(self, slot_axes: SlotAxes | None, live: int | None) -> tuple[UserTree, Array]:
         job, rows = self._exact()[0], self.operands[: self.verb.mixtures]
-        if slot_axes is not None and on_cpu():
+        if slot_axes is not None and self.verb.sized_by is None and on_cpu():
             job = job._replace(
                 shortcut=SparseShortcut.if_it_pays(rows, slot_axes, self.per_slot, live)
             )
@@ -139,7 +146,7 @@ class _Call(NamedTuple):
             shape = lengths, size, batch_shapes
             if gets_own_code(kind, shape, math.prod(batch), job.effort.operations):
                 return dispatch(job, operands)
-        rounded = Rounded.of(operands, batch_shapes, batch, verb.mixtures, effort)
+        rounded = Rounded.of(operands, batch_shapes, batch, verb.mixtures, effort, verb.sized_by)
         if size is not None:
             verb = verb._replace(is_size_traced=True)
             settings = settings | {"size": rounded.size(size)}
@@ -172,16 +179,20 @@ def _checked_kernel(*operands: LaneTree, verb: _Verb, **settings: object) -> tup
 def _effort(
     rows: Sequence[Row],
     divergence: DivergenceLike | None,
-    passes: int,
-    holds: int,
+    merges: bool,
+    passes: ByLength,
+    holds: ByLength,
     stated: Effort | Callable[[int], Effort] | None,
     lengths: Sequence[int],
 ) -> Effort:
     """What one mixture takes, if the rows had these lengths."""
     if stated is not None:
         return stated(lengths[0]) if callable(stated) else stated
+    passes, holds = (x(*lengths) if callable(x) else x for x in (passes, holds))
     components, numbers = rows[0].components, rows[0].components.numbers
     each = divergence.in_lanes().operations(components) if divergence else 20 * numbers
+    if not merges:  # the divergence has counted the search for a barycenter
+        each = min(each, 400 + 20 * int(numbers**1.5))
     held = holds + 4 * sum(lengths) * numbers
     if not passes:
         return Effort(held, sum(lengths) * each)

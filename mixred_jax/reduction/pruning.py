@@ -74,8 +74,7 @@ def prune(
         [-1, 0, -1]
     """
     require_mixture(mixture)
-    n = mixture.slots
-    size = n if size is None else static_size(size)
+    size = mixture.slots if size is None else static_size(size)
     require_one_of(by, "by", ("weight", "determinant", "cost"))
     if by == "determinant" and not _gaussian_factors(mixture.components):
         kind = mixture.components.describe()
@@ -91,9 +90,9 @@ def prune(
         {"mixture": mixture},
         extras,
         keeps_logs=True,
-        slot_axes=None if by == "cost" else REDUCTION_AXES,
+        slot_axes=REDUCTION_AXES,
         passes=int(by == "cost"),
-        holds=2 * n * n * (by == "cost"),
+        holds=lambda n: 2 * n * n * (by == "cost"),
         refusal=lambda _: "a component's square has no finite integral, so the ISE has no value",
         size=size,
         by=by,

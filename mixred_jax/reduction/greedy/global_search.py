@@ -25,11 +25,12 @@ from ...numerics.solvers.driver import repeat
 from ...numerics.types import Components
 from ...numerics.xla.chunks import choose
 from ...numerics.xla.lanes import first, least_and_index, select, slots, take, total, window
-from ..results import Reduction, from_history, replay_step
+from ..results import REDUCTION_AXES, Reduction, from_history, replay_step
 from .merges import History
 
 #: The most components that `reduce_global` takes.
 MAX_COMPONENTS = 128
+_MOST_PADDED = 32  # beyond it, padding would cost more than compiling does
 
 
 def reduce_global(mixture: Mixture, size: int, divergence: Divergence = KL()) -> Reduction:
@@ -52,27 +53,33 @@ def reduce_global(mixture: Mixture, size: int, divergence: Divergence = KL()) ->
     """
     size = static_size(size)
     require_at_most(mixture, MAX_COMPONENTS, "reduce_global", "Use reduce.")
-    n = mixture.slots
     return apply(
         _reduce_global,
         {"mixture": mixture},
         divergence=divergence,
         merges=True,
-        passes=n,
-        holds=n * n * (2 * n + 4 * mixture.components.numbers),
+        slot_axes=REDUCTION_AXES if mixture.slots <= _MOST_PADDED else None,
+        passes=lambda n: n + n * n // 8,
+        holds=lambda n: n * n * (2 * n + 4 * mixture.components.numbers),
         size=size,
     )
 
 
-def _reduce_global(mixture: Screened, size: int, divergence: InLanes) -> Reduction:
-    search = functools.partial(_best_merges, divergence, max(len(mixture.weights) - size, 0))
-    history, converged = choose(search, mixture.weights, mixture.floored)
+def _reduce_global(
+    mixture: Screened, size: int, wanted: Array | int, divergence: InLanes
+) -> Reduction:
+    n = len(mixture.weights)
+    search = functools.partial(
+        _best_merges, divergence, max(n - wanted, 0) if isinstance(wanted, int) else n - 1
+    )
+    ends = n - wanted + jnp.zeros_like(mixture.ok, jnp.int32)
+    history, converged = choose(search, mixture.weights, mixture.floored, ends)
     result = from_history(mixture, history, size, divergence)
     return dataclasses.replace(result, converged=result.converged & converged)
 
 
 def _best_merges(
-    divergence: InLanes, steps: int, weights: Array, components: Components
+    divergence: InLanes, steps: int, weights: Array, components: Components, ends: Array
 ) -> tuple[History, Array]:
     """The merges, each with the transport cost that it leaves, and whether every solve ended."""
     n, lanes = weights.shape
@@ -91,10 +98,11 @@ def _best_merges(
 
     def step(carry: tuple, t: Array) -> tuple[tuple, tuple[History, Array]]:
         state, costs, pair_costs = carry
-        pair, cost, converged = _best_pair(weights, state.weight, costs, pair_costs, t >= padding)
-        kept, gone = (jnp.where(t >= padding, jnp.asarray(x)[pair], spare) for x in (low, high))
+        active = (t >= padding) & (t < ends)
+        pair, cost, converged = _best_pair(weights, state.weight, costs, pair_costs, active)
+        kept, gone = (jnp.where(active, jnp.asarray(x)[pair], spare) for x in (low, high))
         state = replay_step(divergence, state, kept, gone)[0]
-        # An idle lane writes to a slot of padding, whose costs are never read.
+        # An idle lane writes to a slot of padding, or has ended: such costs are never read.
         costs = jnp.where(slots(costs) == kept, _column(pair_costs, pair), costs)
         row = after_merging(take(state, kept[None]), state)
         pair_costs = jnp.where(

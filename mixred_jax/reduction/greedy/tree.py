@@ -1,20 +1,24 @@
 """Every order from one descent."""
 
 import dataclasses
+import functools
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ...divergences import KL, Divergence, InLanes
 from ...engine.arguments import Batched, static_size
+from ...engine.packing import Packing, SlotAxes
 from ...engine.results import Result
 from ...engine.running import apply
 from ...engine.screening import Screened
 from ...engine.units import reported
 from ...mixture import Mixture
-from ..results import Reduction, from_history
+from ...numerics.types import UserArray, UserTree
+from ..results import REDUCTION_AXES, Reduction, from_history, truncated
 from .curves import replayed_curves
 from .loops import descend, descent_effort
 from .merges import History
@@ -60,7 +64,9 @@ class MergeTree(Result):
         return apply(
             _cut,
             {"mixture": self.mixture},
-            [Batched(self.pairs, self.ok.shape)],
+            [Batched(self.pairs, self.ok.shape, _packed_pairs)],
+            slot_axes=REDUCTION_AXES,
+            merges=True,
             passes=0,
             size=static_size(size),
             divergence=self.divergence,
@@ -100,9 +106,49 @@ def _linkage(weights: np.ndarray, pairs: np.ndarray, costs: np.ndarray) -> np.nd
     return rows
 
 
-def _cut(mixture: Screened, pairs: Array, size: int, divergence: InLanes) -> Reduction:
-    kept, gone = pairs[:, : max(len(mixture.weights) - size, 0)]
-    return from_history(mixture, History(kept, gone, jnp.zeros_like(kept)), size, divergence)
+def _last_steps(x: UserArray, packing: Packing, slots: int) -> UserArray:
+    """The steps ``[..., t]`` of a descent, for so many ``slots``. Padding adds idle ones first."""
+    xp, surplus = packing.xp, x.shape[-1] - (slots - 1)
+    if surplus >= 0:
+        return x[..., surplus:]
+    idle = xp.zeros((*x.shape[:-1], -surplus), x.dtype)
+    # A mixture that is not ok is NaN throughout.
+    return xp.concatenate([idle + xp.where(xp.isnan(x), x, 0).sum(-1, x.dtype)[..., None], x], -1)
+
+
+def _renamed(pairs: UserArray, packing: Packing, names: UserArray, slots: int) -> UserArray:
+    """The pairs for so many ``slots``, with each slot's entry of ``names`` in its place."""
+    steps = _last_steps(pairs.mT, packing, slots)
+    return packing.xp.take_along_axis(names[:, None], steps, -1).astype(pairs.dtype).mT
+
+
+def _packed_pairs(pairs: UserArray, packing: Packing) -> UserArray:
+    return _renamed(pairs, packing, packing.place.clip(0), packing.source.shape[-1])
+
+
+def _restored_pairs(pairs: UserArray, packing: Packing) -> UserArray:
+    pairs = _renamed(pairs, packing, packing.source, packing.place.shape[-1])
+    spare = (packing.place < 0).argmax(-1).astype(pairs.dtype)
+    return packing.xp.where(pairs[..., :1] == pairs[..., 1:], spare[:, None, None], pairs)
+
+
+def _restored_curves(curves: UserTree, packing: Packing) -> UserTree:
+    return jax.tree.map(lambda x: _last_steps(x, packing, packing.place.shape[-1]), curves)
+
+
+_TREE_AXES: SlotAxes = (
+    ("pairs", _restored_pairs),
+    *((x, _restored_curves) for x in ("costs", "loss", "slope", "factor_loss", "scaled_costs")),
+)
+
+
+def _cut(
+    mixture: Screened, pairs: Array, size: int, wanted: Array | int, divergence: InLanes
+) -> Reduction:
+    history, steps = History(*pairs, jnp.zeros_like(pairs[0])), len(mixture.weights) - wanted
+    if isinstance(steps, int):
+        history = History(*(x[: max(steps, 0)] for x in history))
+    return from_history(mixture, truncated(history, steps), size, divergence)
 
 
 def _merge_tree(mixture: Screened, rule: MergeRule, divergence: InLanes) -> MergeTree:
@@ -135,7 +181,8 @@ def merge_tree(mixture: Mixture, divergence: Divergence = KL()) -> MergeTree:
     tree = apply(
         _merge_tree,
         {"mixture": mixture},
-        effort=descent_effort(rule, mixture.slots),
+        slot_axes=_TREE_AXES,
+        effort=functools.partial(descent_effort, rule),
         rule=rule,
         divergence=divergence,
     )

@@ -178,7 +178,13 @@ def merge_costs(mixture: Mixture, divergence: Divergence = KL()) -> Array:
         >>> round(float(costs[0, 1]), 4)  # log 2
         0.6931
     """
-    rule, n = rule_for(mixture, divergence, MAX_MATRIX), mixture.slots
+    rule = rule_for(mixture, divergence, MAX_MATRIX)
     return apply(  # type: ignore[return-value]  # the engine multiplies a Scaled out
-        _merge_costs, {"mixture": mixture}, divergence=divergence, holds=4 * n * n, rule=rule
+        _merge_costs,
+        {"mixture": mixture},
+        divergence=divergence,
+        merges=True,
+        slot_axes=(("", (0, 0)),),
+        holds=lambda n: 4 * n * n,
+        rule=rule,
     )

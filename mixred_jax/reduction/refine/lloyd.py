@@ -5,9 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -29,7 +27,7 @@ from ..results import REDUCTION_AXES, Reduction
 from .clusters import from_partition, recentered, starting_mixture
 from .soft import refine_softly
 
-_USUAL_ITERATIONS = 5
+_USUAL_ITERATIONS, _USUAL_SOFT_ITERATIONS = 5, 40
 
 
 def refine(
@@ -74,16 +72,18 @@ def refine(
     if keep_weights:
         transport.require_solvable(mixture.slots, start.slots)
     smoothing = transport.smoothing(temperature, divergence)
-    run: Callable[..., Reduction]
+    kernel: Callable[..., Reduction] = _refine
+    settings = {}
     if smoothing or keep_weights:
-        run = functools.partial(apply, refine_softly, keep_weights=bool(keep_weights))
-    else:  # it takes few steps, so rounded shapes cost it little
-        run = functools.partial(apply, _refine, slot_axes=REDUCTION_AXES, size=start.slots)
-    return run(
+        kernel, settings = refine_softly, {"keep_weights": bool(keep_weights)}
+    return apply(
+        kernel,
         {"mixture": mixture, "start": start},
         smoothing,
         merges=True,
-        passes=_USUAL_ITERATIONS,
+        slot_axes=REDUCTION_AXES,
+        sized_by=1,
+        passes=_USUAL_SOFT_ITERATIONS if settings else _USUAL_ITERATIONS,
         refusal=functools.partial(
             transport.explain_refusal,
             mixture,
@@ -94,6 +94,7 @@ def refine(
         ),
         divergence=divergence,
         max_iterations=static_size(max_iterations, "max_iterations"),
+        **settings,
     )
 
 
@@ -106,29 +107,14 @@ class _Search(NamedTuple):
 
 
 def _refine(
-    mixture: Screened,
-    start: Screened,
-    divergence: InLanes,
-    max_iterations: int,
-    size: int,
-    wanted: Array | int,  # the start has no more live components than that
+    mixture: Screened, start: Screened, divergence: InLanes, max_iterations: int
 ) -> Reduction:
-    first = start.weights, start.floored
-    if size != len(start.weights):
-        first = _resized(*first, size)
+    first, size = (start.weights, start.floored), len(start.weights)
     search = functools.partial(_lloyd, divergence, max_iterations)
     labels, centers, converged = choose(search, mixture.weights, mixture.floored, *first)
     result = from_partition(mixture, labels, size, divergence, centers)
     ok = result.ok & transport.can_receive(mixture, start)
     return dataclasses.replace(result, ok=ok, converged=result.converged & converged)
-
-
-def _resized(weights: Array, centers: Components, size: int) -> tuple[Array, Components]:
-    """A start that the engine has packed, cut or padded to ``size`` slots."""
-    slot = np.arange(size)
-    copied = np.minimum(slot, len(weights) - 1)
-    weights, centers = jax.tree.map(lambda x: x[..., copied, :], (weights, centers))
-    return jnp.where((slot == copied)[:, None], weights, 0), centers
 
 
 def _lloyd(

@@ -16,8 +16,9 @@ from ...compare.closed_form import require_closed_form
 from ...compare.transport.verbs import can_receive, rescaled
 from ...divergences import Divergence
 from ...divergences.circular import takes_angles
-from ...engine.arguments import Batched, require_mixture, setting, static_size
+from ...engine.arguments import Batched, require_divergence, require_mixture, setting, static_size
 from ...engine.errors import Status, everywhere, report
+from ...engine.packing import SIZE
 from ...engine.precision import (
     in_float64,
     joint_loss,
@@ -109,15 +110,16 @@ def optimize(
         solve = functools.partial(_by_function, mixtures, loss, Method(optimizer, steps), limit)
         return with_enough_digits(solve, joint_loss(mixtures.values()))
     require_closed_form(loss, mixture.components)
-    n, m = (x.slots for x in mixtures.values())
+    require_divergence(loss, mixture.components, merging=True)  # or it may have no minimum
     return apply(
         least_measure,
         mixtures,
         limit,
         divergence=loss,
-        merges=True,
+        slot_axes=(("mixture", (SIZE,)),),
+        sized_by=1,
         passes=USUAL_EVALUATIONS,
-        holds=n * (n + 4 * m) * mixture.components.numbers,
+        holds=lambda n, m: n * (n + 4 * m) * mixture.components.numbers,
         refusal=lambda _: _NO_START,
         method=Method(optimizer, steps),
     )

@@ -29,7 +29,7 @@ from ...numerics.xla.device import fenced, single_kernel
 from ...numerics.xla.lanes import expand, greatest, least_and_index, put, select, take, total
 from ..greedy.merges import packed
 from ..greedy.rules import MergeRule, merge_rule
-from ..results import Reduction
+from ..results import REDUCTION_AXES, Reduction
 from .clusters import from_partition, recentered, widened_alike
 
 
@@ -76,11 +76,15 @@ def polish(
     if not in_lanes.associative:  # otherwise the labels say all, and the floor stays `reduce`'s
         mixtures["reduction"] = reduced
     rule = merge_rule(in_lanes, mixture.components)
-    given = _Given(reduction.labels, reduction.mixture.weights, reduction.pruned_mass, reduction.ok)
+    given, batch = _Given(reduced.mass, reduction.pruned_mass, reduction.ok), reduced.batch_shape
     return apply(
         _polish,
         mixtures,
-        [Batched(given, reduction.mixture.batch_shape)],
+        [Batched(reduction.labels, batch, per_slot=True), Batched(given, batch)],
+        merges=True,
+        slot_axes=REDUCTION_AXES,
+        sized_by=None if in_lanes.associative else 1,
+        size=reduced.slots,
         refusal=lambda _: "the reduction's labels do not belong to this mixture",
         rule=rule,
         divergence=divergence,
@@ -89,30 +93,35 @@ def polish(
 
 
 class _Given(NamedTuple):
-    labels: Array
-    weights: Array
+    mass: Array
     pruned_mass: Array
     ok: Array
 
 
 def _polish(
-    mixture: Screened, *operands: LaneTree, rule: MergeRule, divergence: InLanes, max_sweeps: int
+    mixture: Screened,
+    *operands: LaneTree,
+    size: int,
+    wanted: Array | int,
+    rule: MergeRule,
+    divergence: InLanes,
+    max_sweeps: int,
 ) -> Reduction:
-    *start, given = operands
-    size, pruned = len(given.weights), given.pruned_mass > 0
-    unlabelled = (mixture.weights > 0) & (given.labels < 0)
-    ok = mixture.ok & given.ok & (greatest(given.labels) < size) & (pruned | ~greatest(unlabelled))
+    *start, labels, given = operands
+    size, pruned = len(start[0].weights) if start else size, given.pruned_mass > 0
+    unlabelled = (mixture.weights > 0) & (labels < 0)
+    ok = mixture.ok & given.ok & (greatest(labels) < wanted) & (pruned | ~greatest(unlabelled))
     kept = mixture._replace(weights=jnp.where(unlabelled, 0, mixture.weights))
 
     search = functools.partial(_hartigan, rule, divergence, size, max_sweeps)
-    labels = jnp.clip(given.labels, 0, size - 1).astype(jnp.int32)
+    labels = jnp.clip(labels, 0, size - 1).astype(jnp.int32)
     centers = start[0].floored if start else None
     partition = kept.weights, kept.floored, labels, centers
     labels, centers, converged = choose(lambda x: search(*x), partition)
     result = from_partition(kept, labels, size, divergence, centers)
 
     # Pruning may have handed the lost mass to the survivors.
-    scale = jnp.where(pruned, ratio(total(given.weights), total(kept.weights)), 1)
+    scale = jnp.where(pruned, ratio(given.mass, total(kept.weights)), 1)
     return dataclasses.replace(
         result,
         mixture=Mixture.unchecked(result.mixture.weights * scale, result.mixture.components),
