@@ -95,8 +95,16 @@ def first(mask: Array) -> Array:
 
 def least_and_index(x: Array) -> tuple[Array, Array]:
     """The minimum over the first axis and its first index. ``x`` must hold no NaN."""
+    # Fused into two kernels, floats may round differently, and then no entry equals the least.
+    return (_least_and_index if x.dtype.kind == "i" else _fenced_least_and_index)(x)
+
+
+def _least_and_index(x: Array) -> tuple[Array, Array]:
     value = least(x)
     return value, first(x == value)
+
+
+_fenced_least_and_index = fenced(_least_and_index)
 
 
 def running_total(x: Array) -> Array:
