@@ -104,7 +104,7 @@ class Estimator(abc.ABC):
         """Below this many samples, a component's spread is not to be trusted."""
         return 8
 
-    def grain(self, x: Array) -> Array | float:
+    def grain(self, x: Array, given: Array) -> Array | float:
         """A floor that keeps a component from closing in on one value of rounded data."""
         return 0.0
 

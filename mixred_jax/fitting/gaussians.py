@@ -20,10 +20,7 @@ from .estimators import Estimator
 from .spikes import DISTORTING, NEAR, central, is_spike, least_among
 
 _ELEMENTWISE_LIMIT = 4  # beyond this dimension the library's matrix products are quicker
-_GRAIN_SAMPLES, _GRAIN_STEPS = (
-    512,
-    4,
-)  # samples that are looked at, and equal steps that show a grid
+_GRAIN_SAMPLES, _GRAIN_STEPS = 512, 4  # that are looked at, and equal steps that show a grid
 _OFF_PLANE = 0.03  # in deviations of the ridge; what lies nearer to a plane is on it, to rounding
 
 
@@ -114,9 +111,10 @@ class DiagonalEstimator(Estimator):
         # Near the origin a float resolves clusters far below the rounding of the whole range.
         return epsilon(extent) ** 3 * extent
 
-    def grain(self, x: Array) -> Array:
+    def grain(self, x: Array, given: Array) -> Array:
         """At a deviation of half the step, a comb of components is no likelier than a curve."""
-        gaps = jnp.diff(jnp.sort(x[:, :: -(-x.shape[1] // _GRAIN_SAMPLES)], 1))
+        places = jnp.arange(_GRAIN_SAMPLES, dtype=given.dtype) * -(-given // _GRAIN_SAMPLES)
+        gaps = jnp.diff(jnp.sort(x[:, jnp.where(places < given, places, 0)], 1))
         step = jnp.where(gaps > 0, gaps, jnp.inf).min(1, initial=jnp.inf)
         is_grid = ((gaps > 0) & (gaps < 1.01 * step[:, None])).sum(1) >= _GRAIN_STEPS
         return jnp.where(is_grid, step / 2, 0) ** 2

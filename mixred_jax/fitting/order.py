@@ -95,7 +95,9 @@ class _Descent(NamedTuple):
     running: Array
 
 
-def _descended(model: Model, start: State, data: DataSet, min_size: int) -> tuple[Array, State]:
+def _descended(
+    model: Model, start: State, data: DataSet, given: Array, min_size: int
+) -> tuple[Array, State]:
     """The best score on the way down from ``start``, and the mixture that has it."""
     chunks = chunked(data.parts, data.shares, len(start.weights))
     # Weights count as repeats, but scaling them down does not make the samples fewer.
@@ -106,7 +108,7 @@ def _descended(model: Model, start: State, data: DataSet, min_size: int) -> tupl
     # A component on a few samples, or on one rounded value, would gain more than any penalty.
     factorwise = list(zip(model, start.parts, data.parts, strict=True))
     floors = [
-        f + e.grain(x)
+        f + e.grain(x, given)
         for f, (e, _, x) in zip(floors_of(model, start, data), factorwise, strict=True)
     ]
     cushions = [e.cushion(own, start.weights > 0) for e, own, _ in factorwise]
@@ -141,6 +143,7 @@ def _descended(model: Model, start: State, data: DataSet, min_size: int) -> tupl
 
 def best_orders(
     keys: Array,
+    given: Array,
     weights: Array,
     *parts: Array,
     model: Model,
@@ -154,15 +157,15 @@ def best_orders(
     since standardising hides clusters that lie along a few axes among the noise of the others.
     """
 
-    def one(key: Array, weights: Array, parts: tuple[Array, ...]) -> UserTree:
+    def one(key: Array, given: Array, weights: Array, parts: tuple[Array, ...]) -> UserTree:
         data = screened(model, weights, parts, jnp.result_type(*parts))
 
         def descent(choice: tuple[Array, Array]) -> tuple[Array, State]:
-            start = k_means_start(choice[0], model, data, size, standardized=choice[1])
-            return _descended(model, start, data, min_size)
+            start = k_means_start(choice[0], model, data, given, size, standardized=choice[1])
+            return _descended(model, start, data, given, min_size)
 
         both = jax.random.split(jax.random.wrap_key_data(key, impl=kind))
         scores, states = lax.map(descent, (both, jnp.array([True, False])))
         return jax.tree.map(lambda x: x[scores.argmax()], states)
 
-    return flip(jax.vmap(one)(*flip(lax.stop_gradient((keys, weights, parts)))))
+    return flip(jax.vmap(one)(*flip(lax.stop_gradient((keys, given, weights, parts)))))

@@ -14,11 +14,12 @@ from jax import Array, lax
 from .. import families
 from ..engine.arguments import Batched
 from ..engine.arrays import as_floats, filled, masked_entries
+from ..engine.rounding import can_be_packed, gets_own_code, rounded_length
 from ..families.operations import factors
 from ..numerics.types import ArrayInput, Shape, UserArray, UserTree
-from ..numerics.xla.blocks import block_length, in_blocks
+from ..numerics.xla.blocks import block_length, in_blocks, longest_block
 from ..numerics.xla.compiled import bounded_jit
-from ..numerics.xla.dispatch import Effort
+from ..numerics.xla.dispatch import Effort, is_eager
 from . import estimators, gaussians
 from .estimators import Estimator
 
@@ -36,7 +37,8 @@ _ESTIMATORS: dict[type[families.Family], type[Estimator]] = {
     families.ExponentialFamily: estimators.ExponentialEstimator,
 }
 _ARRAYS = 8  # over components and a chunk, that a step holds at once
-_SHORTEST_CHUNK = 128
+_SHORTEST_CHUNK, _VECTOR = 128, 16
+_STEP = 40  # operations of a step of EM, for each component and each number of a sample
 
 
 def is_product(family: FamilyChoice | families.Family) -> bool:
@@ -62,12 +64,16 @@ def _estimator(family: object) -> Estimator:
 
 
 class Samples(NamedTuple):
-    """A batch of data sets whose shapes are checked: ``parts[f][..., n, *event]``, and weights."""
+    """A batch of data sets whose shapes are checked: ``parts[f][..., n, *event]``, and weights.
+
+    The first ``given`` samples are the caller's, and any others are padding.
+    """
 
     parts: tuple[UserArray, ...]
     weights: UserArray
     model: Model
     is_product: bool
+    given: int
 
     @property
     def length(self) -> int:
@@ -91,14 +97,31 @@ class Samples(NamedTuple):
     def by_factor(self) -> Iterator[tuple[Estimator, UserArray]]:
         return zip(self.model, self.parts, strict=True)
 
+    @property
+    def width(self) -> int:
+        """The numbers in one sample."""
+        return sum(math.prod(x.shape[x.ndim - e.family.sample_rank :]) for e, x in self.by_factor())
+
     def effort(self, size: int) -> Effort:
         """So large that a CPU takes one data set at a time, and none waits for a slower one."""
-        width = sum(
-            math.prod(x.shape[x.ndim - e.family.sample_rank :]) for e, x in self.by_factor()
-        )
-        return Effort(
-            max(8 * self.length * (width + size), 2**18), 200 * self.length * width * size
-        )
+        n, width = self.length, self.width
+        return Effort(max(8 * n * (width + size), 2**18), 200 * n * width * size)
+
+    def rounded(self, size: int) -> "Samples":
+        """In an eager call, padded to a length whose compiled code serves other data too."""
+        if not (is_eager() and can_be_packed((self.parts, self.weights))):
+            return self
+        n, batch, each = self.length, math.prod(self.batch_shape), _STEP * self.width * size
+        if gets_own_code((self.model, self.width), (n, size, self.batch_shape), batch, n * each):
+            return self
+        spare = rounded_length(n, batch * each) - n
+
+        def padded(x: UserArray, rank: int) -> np.ndarray:
+            widths = [(0, spare * (axis == x.ndim - 1 - rank)) for axis in range(x.ndim)]
+            return np.pad(np.asarray(x), widths)
+
+        parts = tuple(padded(x, e.family.sample_rank) for e, x in self.by_factor())
+        return self._replace(parts=parts, weights=padded(self.weights, 0))
 
 
 def checked_samples(
@@ -134,7 +157,8 @@ def checked_samples(
         if np.ma.isMaskedArray(x):
             hidden = masked_entries(x, x.ndim - estimator.family.sample_rank)
             weights = (jnp if isinstance(weights, Array) else np).where(hidden, 0, weights)
-    return Samples(tuple(filled(x, np.nan) for x in parts), weights, model, is_product(family))
+    values = tuple(filled(x, np.nan) for x in parts)
+    return Samples(values, weights, model, is_product(family), counts[0])
 
 
 def first_fault(samples: Samples) -> str | None:
@@ -209,5 +233,21 @@ def chunked(values: UserTree, shares: Array, size: int) -> Chunks:
     """Chunks short enough that their arrays over ``size`` components stay in cache."""
     n = len(shares)
     numbers = size * sum(x.size // n for x in jax.tree.leaves(values))
-    length = block_length(n, _ARRAYS * numbers, shortest=_SHORTEST_CHUNK, multiple=16)
+    length = block_length(n, _ARRAYS * numbers, shortest=_SHORTEST_CHUNK, multiple=_VECTOR)
     return Chunks(in_blocks(values, -1, length), in_blocks(shares, -1, length, "constant"))
+
+
+def chunk_places(values: Array, size: int, given: Array) -> tuple[Array, Array, Array]:
+    """How `chunked` would cut the first ``given`` samples, had they no padding.
+
+    Returns:
+        Each one's place by chunk, with -1 for none; and the chunks' number and length. The places
+        have room for any ``given``.
+    """
+    width, n = values.shape
+    longest = longest_block(_ARRAYS * size * width, _SHORTEST_CHUNK)
+    length = _VECTOR * -(-given // (_VECTOR * -(-given // longest)))
+    chunk = jnp.arange(-(-n // longest), dtype=given.dtype)[:, None]
+    within = jnp.arange(_VECTOR * -(-min(n, longest) // _VECTOR), dtype=given.dtype)
+    places = chunk * length + within
+    return jnp.where((within < length) & (places < given), places, -1), -(-given // length), length

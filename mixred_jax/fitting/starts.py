@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,12 @@ from ..numerics.xla.blocks import sum_over_blocks
 from ..numerics.xla.lanes import flip, least_and_index, slots, total
 from .em import State, means_of, statistics
 from .estimators import FLOOR, summed, usual_spread
-from .samples import Chunks, DataSet, Model, chunked, screened
+from .samples import Chunks, DataSet, Model, chunk_places, chunked, screened
 
 _LLOYD_STEPS = 30
 _LLOYD_TOLERANCE = 1e-3  # the relative fall of the inertia below which EM does better
+
+_Layout: TypeAlias = tuple[Array, Array, Array]  # of `chunk_places`
 
 
 def _rescaled(features: Array, shares: Array, standardized: Array | bool) -> Array:
@@ -36,20 +38,32 @@ def _distances(centers: Array, x: Array) -> Array:
     return total((x[:, None] - centers.T[..., None]) ** 2)
 
 
-def _drawn(key: Array, points: Chunks, chances: Array, count: int) -> Array:
-    """``count`` points, drawn in proportion to ``chances``: first the chunk, then the place."""
-    first, second = jax.random.split(key)
-    chunk = jax.random.categorical(first, jnp.log(chances.sum(1)), shape=(count,))
-    return points.values[chunk, :, jax.random.categorical(second, jnp.log(chances[chunk]))]
+def _categorical(key: Array, chances: Array, used: Array) -> Array:
+    """For each row, what ``jax.random.categorical`` draws from its first ``used`` columns."""
+    rows, columns = (jnp.arange(count, dtype=used.dtype) for count in chances.shape)
+    noise = jax.random.gumbel(key, (chances.size,), chances.dtype)
+    return (noise[rows[:, None] * used + columns] + jnp.log(chances)).argmax(1)
 
 
-def _seeds(key: Array, points: Chunks, size: int) -> Array:
+def _drawn(key: Array, chances: Array, layout: _Layout, count: int) -> Array:
+    """``count`` samples, drawn in proportion to ``chances``: first the chunk, then the place.
+
+    Padding changes no draw, so a key gives the same start eagerly as under a trace.
+    """
+    (first, second), (places, chunks, length) = jax.random.split(key), layout
+    chances = jnp.where(places < 0, 0, chances.ravel()[places])
+    chunk = _categorical(first, jnp.tile(chances.sum(1), (count, 1)), chunks)
+    return places[chunk, _categorical(second, chances[chunk], length)]
+
+
+def _seeds(key: Array, points: Chunks, layout: _Layout, size: int) -> Array:
     """Each seed is the best of a few draws in proportion to the squared distance from the rest."""
     trials = 2 + int(math.log(size))
 
     def add_seed(nearest: Array, key: Array) -> tuple[Array, Array]:
         chances = points.shares * jnp.where(nearest < jnp.inf, nearest, 1)
-        candidates = _drawn(key, points, chances, trials)
+        chunk, place = jnp.divmod(_drawn(key, chances, layout, trials), chances.shape[1])
+        candidates = points.values[chunk, :, place]
         options = lax.map(
             lambda x: jnp.minimum(_distances(candidates, x[0]), x[1]), (points.values, nearest)
         )
@@ -86,20 +100,25 @@ def _lloyd(points: Chunks, centers: Array) -> Array:
 
 
 def _partition(
-    key: Array, model: Model, data: DataSet, size: int, standardized: Array | bool
+    key: Array, model: Model, data: DataSet, given: Array, size: int, standardized: Array | bool
 ) -> Array:
     features = jnp.concatenate([e.features(x) for e, x in zip(model, data.parts, strict=True)])
     points = chunked(_rescaled(features, data.shares, standardized), data.shares, size)
-    centers = _lloyd(points, _seeds(key, points, size))
+    centers = _lloyd(points, _seeds(key, points, chunk_places(features, size, given), size))
     labels = lax.map(lambda x: least_and_index(_distances(centers, x))[1], points.values)
     return labels.ravel()[: len(data.shares)]
 
 
 def k_means_start(
-    key: Array, model: Model, data: DataSet, size: int, standardized: Array | bool = True
+    key: Array,
+    model: Model,
+    data: DataSet,
+    given: Array,
+    size: int,
+    standardized: Array | bool = True,
 ) -> State:
-    """The weights of the cells, and their estimates."""
-    labels = _partition(key, model, data, size, standardized)
+    """The weights of the cells, and their estimates. Past ``given`` samples all is padding."""
+    labels = _partition(key, model, data, given, size, standardized)
     member = jnp.zeros_like(labels, shape=size).at[labels].max(slots(labels))
     anchors = [e.anchors(x[..., member].T) for e, x in zip(model, data.parts, strict=True)]
 
@@ -122,12 +141,18 @@ def k_means_start(
 
 
 def starts(
-    keys: Array, weights: Array, *parts: Array, model: Model, size: int, kind: Hashable
+    keys: Array,
+    given: Array,
+    weights: Array,
+    *parts: Array,
+    model: Model,
+    size: int,
+    kind: Hashable,
 ) -> LaneTree:
     """The kernel: `k_means_start` in each lane."""
 
-    def one(key: Array, weights: Array, parts: tuple[Array, ...]) -> State:
+    def one(key: Array, given: Array, weights: Array, parts: tuple[Array, ...]) -> State:
         data = screened(model, weights, parts, jnp.result_type(*parts))
-        return k_means_start(jax.random.wrap_key_data(key, impl=kind), model, data, size)
+        return k_means_start(jax.random.wrap_key_data(key, impl=kind), model, data, given, size)
 
-    return flip(jax.vmap(one)(*flip(lax.stop_gradient((keys, weights, parts)))))
+    return flip(jax.vmap(one)(*flip(lax.stop_gradient((keys, given, weights, parts)))))

@@ -42,11 +42,12 @@ def _start(
     kernel: Callable[..., LaneTree], key: Array, samples: Samples, size: int, **settings: int
 ) -> Mixture:
     """The mixtures that a kernel finds in the data, with a key for each data set."""
-    if size > samples.length:
-        raise ValueError(f"{size} components need as many samples, and there are {samples.length}.")
+    if size > samples.given:
+        raise ValueError(f"{size} components need as many samples, and there are {samples.given}.")
     batch = samples.batch_shape
     keys = Batched(jax.random.key_data(jax.random.split(key, batch)), batch)
-    trees, shapes = zip(*((x.tree, x.batch_shape) for x in (keys, *samples.operands)), strict=True)
+    operands = keys, Batched(np.int32(samples.given), ()), *samples.operands
+    trees, shapes = zip(*((x.tree, x.batch_shape) for x in operands), strict=True)
     static = {"model": samples.model, "size": size, "kind": jax.random.key_impl(key), **settings}
     job = Job(kernel, tuple(static.items()), shapes, samples.effort(size))
     weights, parts = dispatch(job, lax.stop_gradient(trees) if is_traced(trees) else trees)
@@ -122,7 +123,8 @@ def fit(
     """
     require_key(key)
     size, restarts = static_size(size), static_size(restarts, "restarts")
-    samples, limits = checked_samples(data, weights, family), _limits(tolerance, max_iterations)
+    samples = checked_samples(data, weights, family).rounded(size)
+    limits = _limits(tolerance, max_iterations)
 
     def attempt(k: int) -> Fit:
         start = _start(starts, jax.random.fold_in(key, k), samples, size)
@@ -149,7 +151,7 @@ def refit(
         [[1.0], [52.0]]
     """
     require_mixture(start, "start")
-    samples = checked_samples(data, weights, start.components)
+    samples = checked_samples(data, weights, start.components).rounded(start.slots)
     for factor, x in zip(factors(start.components), samples.parts, strict=True):
         factor.as_sample(x)  # raises if the dimensions differ
     limits = _limits(tolerance, max_iterations)
@@ -193,8 +195,8 @@ def select_order(
     """
     require_key(key)
     max_size, min_size = size_range(max_size, min_size, "max_size")
-    samples, limits = checked_samples(data, weights, family), _limits(tolerance, max_iterations)
-    criteria = as_criteria(stop)
+    samples = checked_samples(data, weights, family).rounded(max_size)
+    limits, criteria = _limits(tolerance, max_iterations), as_criteria(stop)
 
     def by_bic() -> Fit:
         best = _start(best_orders, key, samples, max_size, min_size=min_size)

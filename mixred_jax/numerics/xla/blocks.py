@@ -16,10 +16,15 @@ _BLOCK_NUMBERS = 2**19  # that are in flight at once on a CPU
 _ACCELERATOR_FACTOR = 256
 
 
+def longest_block(numbers: int, shortest: int = 1) -> int:
+    """The most entries for a block, if each brings so many ``numbers``."""
+    budget = _BLOCK_NUMBERS * (1 if on_cpu() else _ACCELERATOR_FACTOR)
+    return max(budget // max(numbers, 1), shortest)
+
+
 def block_length(count: int, numbers: int, *, shortest: int = 1, multiple: int = 1) -> int:
     """The length of equal blocks of ``count`` entries, each of which brings so many ``numbers``."""
-    budget = _BLOCK_NUMBERS * (1 if on_cpu() else _ACCELERATOR_FACTOR)
-    blocks = -(-count // max(budget // max(numbers, 1), shortest))
+    blocks = -(-count // longest_block(numbers, shortest))
     return -(-count // (max(blocks, 1) * multiple)) * multiple
 
 

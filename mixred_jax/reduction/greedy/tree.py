@@ -127,9 +127,7 @@ def _packed_pairs(pairs: UserArray, packing: Packing) -> UserArray:
 
 
 def _restored_pairs(pairs: UserArray, packing: Packing) -> UserArray:
-    pairs = _renamed(pairs, packing, packing.source, packing.place.shape[-1])
-    spare = (packing.place < 0).argmax(-1).astype(pairs.dtype)
-    return packing.xp.where(pairs[..., :1] == pairs[..., 1:], spare[:, None, None], pairs)
+    return _renamed(pairs, packing, packing.source, packing.place.shape[-1])
 
 
 def _restored_curves(curves: UserTree, packing: Packing) -> UserTree:
