@@ -21,7 +21,17 @@ from ..numerics.xla.device import on_cpu
 from ..numerics.xla.dispatch import Effort, Job, in_parts, run_job
 from ..numerics.xla.settings import own_settings
 from ..numerics.xla.unstable import cpu_options, is_eager, put_beside
-from .packing import Packing, Over, Padding, PerSlot, SlotAxes, leaf_axes, occupied, packed, restored
+from .packing import (
+    Over,
+    Packing,
+    Padding,
+    PerSlot,
+    SlotAxes,
+    leaf_axes,
+    occupied,
+    packed,
+    restored,
+)
 from .protocols import Row
 
 _COARSE_LENGTHS = 64, 256, 1024, 4096, 16384

@@ -14,7 +14,8 @@ from jax import Array, lax
 from .. import families
 from ..engine.arguments import Batched
 from ..engine.arrays import as_floats, filled, masked_entries
-from ..engine.rounding import can_be_packed, gets_own_code, rounded_length
+from ..engine.packing import Padding
+from ..engine.rounding import can_be_packed, gets_own_code, is_light, rounded_length
 from ..families.operations import factors
 from ..numerics.types import ArrayInput, Shape, UserArray, UserTree
 from ..numerics.xla.blocks import block_length, in_blocks, longest_block
@@ -109,16 +110,16 @@ class Samples(NamedTuple):
 
     def rounded(self, size: int) -> "Samples":
         """In an eager call, padded to a length whose compiled code serves other data too."""
-        if not (is_eager() and can_be_packed((self.parts, self.weights))):
+        if not (is_eager() and can_be_packed([*self.parts, self.weights])):
             return self
         n, batch, each = self.length, math.prod(self.batch_shape), _STEP * self.width * size
-        if gets_own_code((self.model, self.width), (n, size, self.batch_shape), batch, n * each):
+        kind, shape = (self.model, self.width), (n, size, self.batch_shape)
+        if not is_light(batch, n * each) and gets_own_code(kind, shape, batch, n * each):
             return self
-        spare = rounded_length(n, batch * each) - n
+        length = rounded_length(n, batch * each)
 
         def padded(x: UserArray, rank: int) -> np.ndarray:
-            widths = [(0, spare * (axis == x.ndim - 1 - rank)) for axis in range(x.ndim)]
-            return np.pad(np.asarray(x), widths)
+            return Padding(n, length, x.ndim - 1 - rank).packed(x)
 
         parts = tuple(padded(x, e.family.sample_rank) for e, x in self.by_factor())
         return self._replace(parts=parts, weights=padded(self.weights, 0))

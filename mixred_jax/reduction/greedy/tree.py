@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from types import ModuleType
 
 import equinox as eqx
 import jax
@@ -11,13 +12,13 @@ from jax import Array
 
 from ...divergences import KL, Divergence, InLanes
 from ...engine.arguments import Batched, static_size
-from ...engine.packing import Packing, SlotAxes
+from ...engine.packing import Packing, Padding, SlotAxes
 from ...engine.results import Result
 from ...engine.running import apply
 from ...engine.screening import Screened
 from ...engine.units import reported
 from ...mixture import Mixture
-from ...numerics.types import UserArray, UserTree
+from ...numerics.types import UserArray
 from ..results import REDUCTION_AXES, Reduction, from_history, truncated
 from .curves import replayed_curves
 from .loops import descend, descent_effort
@@ -106,9 +107,14 @@ def _linkage(weights: np.ndarray, pairs: np.ndarray, costs: np.ndarray) -> np.nd
     return rows
 
 
-def _last_steps(x: UserArray, packing: Packing, slots: int) -> UserArray:
+def _module_for(x: UserArray) -> ModuleType:
+    return jnp if isinstance(x, jax.core.Tracer) else np
+
+
+def _last_steps(x: UserArray, slots: int) -> UserArray:
     """The steps ``[..., t]`` of a descent, for so many ``slots``. Padding adds idle ones first."""
-    xp, surplus = packing.xp, x.shape[-1] - (slots - 1)
+    xp = _module_for(x)
+    x, surplus = xp.asarray(x), x.shape[-1] - (slots - 1)
     if surplus >= 0:
         return x[..., surplus:]
     idle = xp.zeros((*x.shape[:-1], -surplus), x.dtype)
@@ -116,27 +122,28 @@ def _last_steps(x: UserArray, packing: Packing, slots: int) -> UserArray:
     return xp.concatenate([idle + xp.where(xp.isnan(x), x, 0).sum(-1, x.dtype)[..., None], x], -1)
 
 
-def _renamed(pairs: UserArray, packing: Packing, names: UserArray, slots: int) -> UserArray:
+def _renamed(pairs: UserArray, names: UserArray, slots: int) -> UserArray:
     """The pairs for so many ``slots``, with each slot's entry of ``names`` in its place."""
-    steps = _last_steps(pairs.mT, packing, slots)
-    return packing.xp.take_along_axis(names[:, None], steps, -1).astype(pairs.dtype).mT
+    xp = _module_for(pairs)
+    steps = _last_steps(xp.asarray(pairs).mT, slots)
+    return xp.take_along_axis(names[..., None, :], steps, -1).astype(pairs.dtype).mT
 
 
-def _packed_pairs(pairs: UserArray, packing: Packing) -> UserArray:
-    return _renamed(pairs, packing, packing.place.clip(0), packing.source.shape[-1])
+def _packed_pairs(pairs: UserArray, packing: Packing | Padding) -> UserArray:
+    return _renamed(pairs, packing.place.clip(0), packing.source.shape[-1])
 
 
-def _restored_pairs(pairs: UserArray, packing: Packing) -> UserArray:
-    return _renamed(pairs, packing, packing.source, packing.place.shape[-1])
+def _restored_pairs(pairs: UserArray, packing: Packing | Padding) -> UserArray:
+    return _renamed(pairs, packing.source, packing.place.shape[-1])
 
 
-def _restored_curves(curves: UserTree, packing: Packing) -> UserTree:
-    return jax.tree.map(lambda x: _last_steps(x, packing, packing.place.shape[-1]), curves)
+def _restored_curve(curve: UserArray, packing: Packing | Padding) -> UserArray:
+    return _last_steps(curve, packing.place.shape[-1])
 
 
 _TREE_AXES: SlotAxes = (
     ("pairs", _restored_pairs),
-    *((x, _restored_curves) for x in ("costs", "loss", "slope", "factor_loss", "scaled_costs")),
+    *((x, _restored_curve) for x in ("costs", "loss", "slope", "factor_loss", "scaled_costs")),
 )
 
 
