@@ -83,10 +83,13 @@ class Packing(NamedTuple):
 
     @classmethod
     def traced(cls, taken: jax.Array, count: jax.Array, length: int) -> "Packing":
-        wanted = jnp.arange(1, length + 1, dtype=count.dtype)
-        source = jax.vmap(lambda row: jnp.searchsorted(row, wanted))(count)
-        source = jnp.where(wanted <= count[:, -1:], source, taken.argmin(-1, keepdims=True))
-        return cls(jnp, source, jnp.where(taken, count - 1, -1))
+        place, own = jnp.where(taken, count - 1, -1), jnp.arange(taken.shape[-1], dtype=count.dtype)
+        # Every empty slot goes past the end, and the one that stays there serves as the padding.
+        rows, to = jnp.arange(len(taken))[:, None], jnp.where(taken, place, length)
+        source = jnp.zeros_like(count, shape=(len(count), length + 1))
+        source = source.at[rows, to].set(own, mode="clip")
+        is_used = own[:length] < count[:, -1:]
+        return cls(jnp, jnp.where(is_used, source[:, :-1], source[:, -1:]), place)
 
     def _taken(self, x: UserArray, index: UserArray) -> UserArray:
         if self.xp is jnp:

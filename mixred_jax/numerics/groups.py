@@ -20,7 +20,7 @@ Tree = TypeVar("Tree")
 _LONGEST_SUM = 4096
 _MASKING_LIMIT = 12  # up to this many groups, a vector pass for each beats a scalar scatter
 _CHOOSING_LIMIT = 16  # and up to this many, it beats a gather
-_LEAST_BY_ROWS = 32  # numbers in one slot of all lanes
+_WIDE = 32  # numbers in one slot of all lanes, from which vectors of them pay
 _ACCELERATOR_MASKING_LIMIT = 256  # where a scatter adds in no fixed order
 
 
@@ -120,7 +120,7 @@ _transposed = moved(jnp.transpose)
 def _sum_by_rows(values: Array, labels: Array, names: Array) -> Array:
     """`_scattered_sum` with each member's numbers side by side, where a CPU adds them at once."""
     *event, n, lanes = values.shape
-    if not on_cpu() or not event or math.prod(event) * lanes < _LEAST_BY_ROWS:
+    if not on_cpu() or not event or math.prod(event) * lanes < _WIDE:
         return _scattered_sum(values, labels, names)
     rows = _transposed(values.reshape(-1, n * lanes))
     places = (labels * lanes + jnp.arange(lanes, dtype=labels.dtype)).ravel()
@@ -160,7 +160,8 @@ def _segment_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 def _spread(values: Array, labels: Array | None) -> Array:
     if labels is None:
         return values
-    is_few = on_cpu() and values.shape[-2] <= _CHOOSING_LIMIT
+    *event, count, lanes = values.shape
+    is_few = on_cpu() and count <= _CHOOSING_LIMIT and math.prod(event) * lanes >= _WIDE
     return _chosen(values, labels) if is_few else take(values, labels)
 
 

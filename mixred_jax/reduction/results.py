@@ -14,8 +14,11 @@ from ..engine.units import Quantity
 from ..mixture import Mixture
 from ..numerics.groups import Groups
 from ..numerics.types import ArrayInput, Components, UserTree
-from ..numerics.xla.device import unless
+from ..numerics.xla.chunks import choose
+from ..numerics.xla.device import fenced, on_cpu, unless
 from ..numerics.xla.lanes import least, put, running_total, select, slots, take, take_pair, total
+from ..numerics.xla.places import read, write
+from ..numerics.xla.routines import as_routine
 from .carrying import carry, of_the_heaviest, weighted_average
 from .greedy.merges import History
 
@@ -174,14 +177,32 @@ def truncated(history: History, steps: Array) -> History:
 
 def labels_of(history: History, weights: Array) -> Array:
     """The output slot of each input. Survivors keep their order."""
-    n = len(weights)
     own = slots(weights) + jnp.zeros_like(weights, jnp.int32)
-    # Idle steps write past the end, where they cannot undo a merge.
-    gone = jnp.where(history.kept == history.gone, n, history.gone)
-    parent = put(jnp.concatenate([own, own[:1]]), gone, history.kept)[:n]
-    root = lax.fori_loop(0, max(n - 2, 0).bit_length(), lambda _, up: take(up, up), parent)
-    rank = running_total(((parent == own) & (weights > 0)).astype(jnp.int32)) - 1
+    roots = _roots_in_turn if on_cpu() and len(history.kept) else _roots_by_doubling
+    root = choose(roots, own, history.kept, history.gone)
+    rank = running_total(((root == own) & (weights > 0)).astype(jnp.int32)) - 1
     return jnp.where(weights > 0, take(rank, root), -1)
+
+
+def _roots_in_turn(own: Array, kept: Array, gone: Array) -> Array:
+    """The slot that each one ends in. From the last merge back, what went follows what was kept."""
+
+    def undone(root: Array, kept: Array, gone: Array) -> Array:
+        def step(root: Array, merge: tuple[Array, Array]) -> tuple[Array, None]:
+            return write(root, merge[1], fenced(read)(root, merge[0])), None
+
+        return lax.scan(step, root, (kept, gone), reverse=True)[0]
+
+    lanes = own.shape[-1]
+    places = [(x * lanes + jnp.arange(lanes, dtype=x.dtype)).ravel() for x in (kept, gone)]
+    return as_routine(undone, own.ravel(), *places).reshape(own.shape)
+
+
+def _roots_by_doubling(own: Array, kept: Array, gone: Array) -> Array:
+    # Idle steps write past the end, where they cannot undo a merge.
+    n = len(own)
+    parent = put(jnp.concatenate([own, own[:1]]), jnp.where(kept == gone, n, gone), kept)[:n]
+    return lax.fori_loop(0, max(n - 2, 0).bit_length(), lambda _, up: take(up, up), parent)
 
 
 def replay_step(
