@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..numerics.elementary import log
+from ..numerics.elementary import bits, log
 from ..numerics.types import UserArray
 from ..numerics.xla.chunks import choose
 from ..numerics.xla.device import unless
-from ..numerics.xla.lanes import greatest, put, take
+from ..numerics.xla.lanes import greatest, put, running_total, slots
 from ..numerics.xla.meshes import is_on_a_mesh
 from .arrays import x64_enabled
 from .protocols import MixtureLike
@@ -142,14 +142,17 @@ def _rise(depth: Array) -> Array:
     room = -float(np.log(jnp.finfo(depth.dtype).tiny))
     knee, rest = _KNEE * room, (_END - _KNEE) * room
 
+    deepest = greatest(depth)
+
     def narrowed() -> Array:
-        order = jnp.argsort(depth, 0).astype(jnp.int32)
-        ordered = take(depth, order)
+        own = slots(depth) + jnp.zeros_like(depth, jnp.int32)
+        keys, order = lax.sort((bits(depth), own), 0, is_stable=False)  # less code than floats
+        ordered = lax.bitcast_convert_type(keys, depth.dtype)
         below = jnp.maximum(ordered - _EXACT * room, 0)
         gaps = jnp.minimum(jnp.diff(below, axis=0, prepend=0), _GAP * room)
-        new = jnp.minimum(ordered, _EXACT * room) + gaps.cumsum(0)
+        new = jnp.minimum(ordered, _EXACT * room) + running_total(gaps)
         beyond = jnp.maximum(new - knee, 0)
         new = put(depth, order, jnp.minimum(new, knee) + rest * beyond / (rest + beyond))
-        return jnp.where(depth.max(0) > knee, depth - new, 0)
+        return jnp.where(deepest > knee, depth - new, 0)
 
-    return unless(depth.max() <= knee, jnp.zeros_like(depth), narrowed)
+    return unless(deepest.max() <= knee, jnp.zeros_like(depth), narrowed)

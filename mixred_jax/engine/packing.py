@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..numerics.types import UserArray, UserTree
-from ..numerics.xla.lanes import running_total
+from ..numerics.xla.lanes import IN_BOUNDS, running_total
 from .protocols import Row
 
 #: Carries an array between the first mixture's own slots and its packed ones.
@@ -72,44 +72,49 @@ class Packing(NamedTuple):
 
     xp: ModuleType
     source: UserArray  # for each packed slot, where it comes from; for padding, an empty slot
-    place: UserArray  # for each original slot, where it goes; -1 for padding
+    n: int
 
     @classmethod
     def on_host(cls, taken: np.ndarray, length: int) -> "Packing | Padding":
-        if taken.shape[-1] <= length:
-            return Padding(taken.shape[-1], length, taken.ndim - 1)
-        source = np.argsort(~taken, kind="stable")[..., :length]
-        return cls(np, source, np.where(taken, taken.cumsum(-1) - 1, -1))
+        if (n := taken.shape[-1]) <= length:
+            return Padding(n, length, taken.ndim - 1)
+        return cls(np, np.argsort(~taken, kind="stable")[..., :length], n)
 
     @classmethod
     def traced(cls, taken: jax.Array, count: jax.Array, length: int) -> "Packing":
-        place, own = jnp.where(taken, count - 1, -1), jnp.arange(taken.shape[-1], dtype=count.dtype)
+        own = jnp.arange(n := taken.shape[-1], dtype=count.dtype)
         # Every empty slot goes past the end, and the one that stays there serves as the padding.
-        rows, to = jnp.arange(len(taken))[:, None], jnp.where(taken, place, length)
+        rows, to = jnp.arange(len(taken))[:, None], jnp.where(taken, count - 1, length)
         source = jnp.zeros_like(count, shape=(len(count), length + 1))
-        source = source.at[rows, to].set(own, mode="clip")
+        source = source.at[rows, to].set(own, **IN_BOUNDS)
         is_used = own[:length] < count[:, -1:]
-        return cls(jnp, jnp.where(is_used, source[:, :-1], source[:, -1:]), place)
+        return cls(jnp, jnp.where(is_used, source[:, :-1], source[:, -1:]), n)
 
-    def _taken(self, x: UserArray, index: UserArray) -> UserArray:
-        if self.xp is jnp:
-            return x.at[jnp.arange(len(x))[:, None], index].get(mode="promise_in_bounds")
-        x = np.asarray(x)
-        return x.take(index, 0) if index.ndim == 1 else x[np.arange(len(x))[:, None], index]
+    @property
+    def place(self) -> UserArray:
+        """For each occupied slot, where it goes."""
+        own = np.arange(self.source.shape[-1], dtype=np.int32)
+        return self.restored(np.broadcast_to(own, self.source.shape), self.source.ndim - 1)
+
+    @property
+    def _index(self) -> tuple[UserArray, ...]:
+        return (*np.indices(self.source.shape, sparse=True)[:-1], self.source)
 
     def packed(self, x: UserArray) -> UserArray:
-        return self._taken(x, self.source)
+        return x.at[self._index].get(**IN_BOUNDS) if self.xp is jnp else np.asarray(x)[self._index]
 
     def restored(self, x: UserArray, axis: int) -> UserArray:
         """Undo `packed` along an axis. Padding gets the label -1, or the value 0."""
-        xp, own = self.xp, self.place.ndim - 1
+        xp, own = self.xp, self.source.ndim - 1
         x = xp.asarray(x).swapaxes(own, axis)
-        back = self._taken(x, xp.maximum(self.place, 0))
-        present = (self.place >= 0).reshape(*self.place.shape, *[1] * (x.ndim - own - 1))
         # A mixture that is not ok is NaN throughout.
         last = x[(slice(None),) * own + (slice(-1, None),)]
         filler = -1 if x.dtype.kind == "i" else xp.where(xp.isnan(last), last, 0)
-        return xp.where(present, back, filler).swapaxes(own, axis)
+        whole = xp.full((*x.shape[:own], self.n, *x.shape[own + 1 :]), filler, x.dtype)
+        if xp is jnp:
+            return whole.at[self._index].set(x, **IN_BOUNDS).swapaxes(own, axis)
+        whole[self._index] = x
+        return whole.swapaxes(own, axis)
 
 
 def packed(x: UserArray, per_slot: PerSlot, packing: Packing | Padding) -> UserArray:

@@ -60,8 +60,4 @@ def poison(tree: Tree, ok: Array) -> Tree:
 def without_nan(result: Result) -> Result:
     """A result in lanes, which is not ``ok`` in those that hold a NaN."""
     floats = [x for x in jax.tree.leaves(result) if _is_float(x) and x.size]
-    if not floats:
-        return result
-    lanes = result.ok.shape[-1]
-    broken = any_nan(jnp.concatenate([x.reshape(-1, lanes) for x in floats]))
-    return dataclasses.replace(result, ok=result.ok & ~broken)
+    return dataclasses.replace(result, ok=result.ok & ~any_nan(floats)) if floats else result

@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from ..numerics.types import Components
 from ..numerics.xla.chunks import choose
-from ..numerics.xla.device import fenced
+from ..numerics.xla.device import fenced, on_cpu
 from ..numerics.xla.lanes import (
     expand,
     first,
+    fold,
     greatest,
     join,
     over_events,
@@ -71,6 +72,17 @@ def _chosen(components: Components, example: Components, live: Array, ok: Array)
     return select(live, poison(components, ok), example)
 
 
+def _larger_magnitude(x: Array, y: Array) -> Array:
+    return jnp.maximum(abs(x), abs(y))
+
+
+@fenced
+def _magnitude(parameter: Array) -> Array:
+    """For each slot, a number that is finite if all of its entries are."""
+    largest = functools.partial(fold, _larger_magnitude) if on_cpu() else lambda x: abs(x).max(0)
+    return abs(over_events(largest, parameter, 2))
+
+
 def find_faults(
     weights: Array, components: Components, strength: float = 1.0
 ) -> tuple[dict, Components]:
@@ -85,7 +97,7 @@ def find_faults(
     }
     usable = live
     for name, parameter in components.named_parameters():
-        broken = over_events(total, jnp.where(jnp.isfinite(parameter), 0.0, 1.0), 2) > 0
+        broken = ~jnp.isfinite(_magnitude(parameter))
         faults[f"the {name} holds NaN or infinity"] = live & broken
         usable &= ~broken
     found, lift = examine(components, usable, strength)

@@ -1,13 +1,13 @@
 """The floor that keeps singular covariances finite, and the test of what counts as a covariance."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..numerics.cholesky import is_definite
-from ..numerics.elementary import epsilon, log, ratio
+from ..numerics.elementary import bits, epsilon, log, ratio
 from ..numerics.linalg import diagonal, diagonal_matrix, outer, symmetrized, transpose
 from ..numerics.xla.device import fenced, unless
-from ..numerics.xla.lanes import greatest, least, over_events, total
+from ..numerics.xla.lanes import greatest, least, over_events, slots, total
 
 #: The asymmetry and the negative eigenvalue that a covariance may have, in correlation units.
 TOLERANCE = 1e-3
@@ -23,13 +23,26 @@ def typical(values: Array, counted: Array) -> Array:
     return jnp.where(count > 0, jnp.exp(ratio(logs, count)), 0)[..., None, :]
 
 
+def _sorted(values: Array) -> Array:
+    """Over the slots, with NaN last. As integers, which take far less code to compare."""
+
+    def mirrored(x: Array) -> Array:
+        return jnp.where(x < 0, x ^ jnp.iinfo(x.dtype).max, x)
+
+    keys = lax.sort(mirrored(bits(values)), values.ndim - 2, is_stable=False)
+    return lax.bitcast_convert_type(mirrored(keys), values.dtype)
+
+
 def _squared_gap(means: Array) -> Array:
     """The typical squared gap between neighbouring distinct means on each axis; 1 if all agree."""
-    ordered = jnp.sort(means, -2)
-    gaps = jnp.diff(ordered, axis=-2, prepend=ordered[..., :1, :])
+    ordered = _sorted(means)
+    gaps = ordered - jnp.concatenate([ordered[..., :1, :], ordered[..., :-1, :]], -2)
     # Gaps at rounding level are what equal means look like after arithmetic.
     distinct = gaps > 4 * epsilon(means) * jnp.abs(ordered)
-    gap = jnp.nan_to_num(jnp.nanmedian(jnp.where(distinct, gaps, jnp.nan), -2, keepdims=True))
+    gaps, rank = _sorted(jnp.where(distinct, gaps, jnp.inf)), 2 * slots(means[0])
+    last = total(distinct.astype(jnp.int32), -2)[..., None, :] - 1
+    share = jnp.where(rank == last, 1, 0.5).astype(gaps.dtype)  # of the one or two in the middle
+    gap = total(jnp.where((abs(rank - last) <= 1) & (last >= 0), share * gaps, 0), -2)[..., None, :]
     return jnp.where(gap > 0, gap**2, 1)
 
 

@@ -26,11 +26,20 @@ from ..families import DiagonalGaussian, Family, Gaussian
 from ..families.gaussian import LOG_TWO_PI
 from ..families.operations import entropy, factors, unit
 from ..mixture import Mixture
-from ..numerics.elementary import epsilon, log, log_weighted_sum, ratio
+from ..numerics.elementary import epsilon, log, ratio
 from ..numerics.types import Components, LaneTree
 from ..numerics.xla.chunks import choose
-from ..numerics.xla.lanes import least_and_index, put, running_total, select, slots, take, total
-from .refine.clusters import live_first
+from ..numerics.xla.device import unless
+from ..numerics.xla.lanes import (
+    greatest,
+    least_and_index,
+    put,
+    running_total,
+    select,
+    slots,
+    take,
+    total,
+)
 from .removal import removal_order
 from .results import REDUCTION_AXES, Reduction, reduction_of
 
@@ -123,7 +132,7 @@ def _prune(
     search = functools.partial(_survivors, size, by)
     wanted = (size if wanted is None else wanted) + jnp.zeros_like(mixture.ok, jnp.int32)
     kept, ok = choose(search, mixture.searchable, mixture.logs, mixture.floored, wanted, *limits)
-    labels = jnp.where(kept, live_first(kept)[0], -1)
+    labels = jnp.where(kept, running_total(kept.astype(jnp.int32)) - 1, -1)
     return kept_as_they_are(mixture, labels, size, keep_mass, ok)
 
 
@@ -135,19 +144,18 @@ def kept_as_they_are(
     gain = ratio(total(mixture.weights), total(weights)) if keep_mass else jnp.ones_like(weights[0])
     if mixture.logs is None:
         return reduction_of(
-            mixture, *compacted(weights * gain, mixture.components, size), labels, ok=ok
+            mixture, *_placed(weights * gain, mixture.components, labels, size), labels, ok=ok
         )
-    values, in_use, _ = mixture.logs
+    values, in_use, log_unit = mixture.logs
     live = in_use & (weights > 0)
     if keep_mass:  # in logs, since the survivors may all be far lighter than what went
-        before, after = (
-            log_weighted_sum(jnp.where(in_use & (x > 0), 1.0, 0), jnp.where(x > 0, values, 0), 0)
-            for x in (mixture.weights, weights)
-        )
-        values += jnp.where(in_use, before, 0) - jnp.where(in_use, after, 0)
+        top = greatest(jnp.where(live, lax.stop_gradient(values), -jnp.inf))
+        left = total(jnp.exp(jnp.where(live, values - top, -jnp.inf)))
+        rise = log(jnp.where(left > 0, ratio(total(mixture.weights), left), 1))
+        values += jnp.where(left > 0, rise + (log_unit - top), 0)
     weights = jnp.where(live, 1, weights * jnp.where(in_use, 1, gain))
-    weights, (components, log_units) = compacted(
-        weights, (mixture.components, jnp.where(live, values, 0)), size
+    weights, (components, log_units) = _placed(
+        weights, (mixture.components, jnp.where(live, values, 0)), labels, size
     )
     return reduction_of(mixture, weights, components, labels, ok=ok, log_units=log_units)
 
@@ -181,7 +189,9 @@ def _survivors(
     score = jnp.where(live, score, -jnp.inf)
     if fraction is not None:
         ok &= (fraction >= 0) & (fraction <= 1)
-    kept &= among_best(score, size, weights, fraction, wanted)
+    best = functools.partial(among_best, score, size, weights, fraction, wanted)
+    has_room = (total(live.astype(jnp.int32)) <= wanted).all()
+    kept &= unless(has_room, live, best) if fraction is None else best()
     return live & (kept | (slots(score) == least_and_index(-score)[1])), ok
 
 
@@ -207,10 +217,19 @@ def among_best(
 
 def compacted(weights: Array, components: LaneTree, size: int) -> tuple[Array, LaneTree]:
     """The live slots, of which there are at most ``size``, followed by padding."""
-    place = jnp.arange(size, dtype=jnp.int32)
-    order = live_first(weights > 0)[1][lax.min(place, jnp.int32(len(weights) - 1))]
-    chosen, components = take((weights, components), order)
-    chosen = jnp.where(place[:, None] < len(weights), chosen, 0)
+    live = weights > 0
+    labels = jnp.where(live, running_total(live.astype(jnp.int32)) - 1, -1)
+    return _placed(weights, components, labels, size)
+
+
+def _placed(
+    weights: Array, components: LaneTree, labels: Array, size: int
+) -> tuple[Array, LaneTree]:
+    own = slots(labels) + jnp.zeros_like(labels)
+    source = jnp.full_like(labels, -1, shape=(size + 1, labels.shape[-1]))
+    source = put(source, jnp.where((labels < 0) | (labels > size), size, labels), own)[:size]
+    chosen, components = take((weights, components), jnp.maximum(source, 0))
+    chosen = jnp.where(source < 0, 0, chosen)
     filler = jax.tree.map(unit, components, is_leaf=lambda x: isinstance(x, Family))
     return chosen, select(chosen > 0, components, filler)
 

@@ -81,8 +81,8 @@ def moved(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 def _tagged_call(function: Callable[Arguments, Result], **tags: str) -> Callable[Arguments, Result]:
     @jax.jit
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> tuple[Result, Array]:
-        return function(*args, **kwargs), jnp.int32(0)
+    def call(*args: Any, **kwargs: Any) -> tuple[Result, Array | None]:
+        return function(*args, **kwargs), jnp.int32(0) if in_single_kernel() else None
 
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -199,10 +199,14 @@ def over_events(combine: Callable[[Array], Array], tree: Any, rank: int) -> Arra
     return combine(jnp.stack(jnp.broadcast_arrays(*parts))) if len(parts) > 1 else parts[0]
 
 
-def any_nan(x: Array) -> Array:
+def any_nan(tree: Any) -> Array:
     """Which lanes hold a NaN."""
     # A sum of magnitudes keeps a NaN, and one pass over floats is quicker than writing booleans.
-    return jnp.isnan(total(jnp.abs(lax.stop_gradient(x)).reshape(-1, x.shape[-1])))
+    sums: dict[tuple[int, ...], Array] = {}  # leaves over the same slots share their last pass
+    for leaf in jax.tree.leaves(lax.stop_gradient(tree)):
+        x = over_events(total, jnp.abs(jnp.atleast_2d(leaf)), 2)
+        sums[x.shape] = sums[x.shape] + x if x.shape in sums else x
+    return jnp.isnan(functools.reduce(operator.add, map(total, sums.values())))
 
 
 def per_component(function: Callable[..., Any], *trees: Any, lanes: tuple[int, ...]) -> Any:

@@ -134,11 +134,11 @@ def _packed_pairs(pairs: UserArray, packing: Packing | Padding) -> UserArray:
 
 
 def _restored_pairs(pairs: UserArray, packing: Packing | Padding) -> UserArray:
-    return _renamed(pairs, packing.source, packing.place.shape[-1])
+    return _renamed(pairs, packing.source, packing.n)
 
 
 def _restored_curve(curve: UserArray, packing: Packing | Padding) -> UserArray:
-    return _last_steps(curve, packing.place.shape[-1])
+    return _last_steps(curve, packing.n)
 
 
 _TREE_AXES: SlotAxes = (
