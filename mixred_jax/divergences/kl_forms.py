@@ -22,13 +22,23 @@ from ..families.discrete import outcome_divergence, outcomes
 from ..families.inverse_wishart import harmonic_mean
 from ..families.operations import unsupported
 from ..families.product import summed
-from ..numerics.cholesky import cholesky, factorize, gaussian_gap, logdet_gap, squared_distance
-from ..numerics.elementary import log_gap, ratio
+from ..numerics import large_matrices
+from ..numerics.cholesky import (
+    cholesky,
+    factorize,
+    gaussian_gap,
+    logdet_and_error,
+    logdet_gap,
+    squared_distance,
+)
+from ..numerics.elementary import epsilon, log_gap, ratio, weighted
+from ..numerics.groups import Groups
 from ..numerics.linalg import gram, matmul, matvec, outer, transpose
 from ..numerics.special import shape_divergence
 from ..numerics.types import Components
 from ..numerics.xla.broadcasting import minus, scaled_change
-from ..numerics.xla.lanes import per_component, total
+from ..numerics.xla.device import unless
+from ..numerics.xla.lanes import join, per_component, pick, total
 from ..numerics.xla.settings import custom_jvp
 
 
@@ -83,6 +93,26 @@ def _gaussian_kl_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @kl.register
 def _(p: Gaussian, q: Gaussian) -> Array:
     return _gaussian_kl(minus(p.mean, q.mean), p.covariance, q.covariance)
+
+
+def cost_of_matches(members: Gaussian, matches: Gaussian, groups: Groups) -> Array:
+    """The weighted KL of large Gaussians from their groups' moment matches, with no derivative.
+
+    It is the entropy that matching adds. Where that cancels, each member is priced on its own.
+    """
+    n, axis, halves = len(groups.weights), groups.axis, groups.weights / 2
+    found = logdet_and_error(join([members.covariance, matches.covariance], axis))
+    before, own_error = pick(found, slice(n), axis)
+    after, error = groups.spread(pick(found, slice(n, None), axis))
+    gain = total(weighted(halves, after - before))
+    is_accurate = total(weighted(halves, error + own_error)) <= epsilon(gain) ** (2 / 3) * gain
+
+    def by_members() -> Array:
+        q = groups.spread(matches)
+        gaps = large_matrices.gaussian_gap(members.mean - q.mean, members.covariance, q.covariance)
+        return jnp.where(is_accurate, gain, total(weighted(halves, gaps)))
+
+    return unless(is_accurate.all(), gain, by_members)
 
 
 @kl.register

@@ -5,15 +5,20 @@ from typing import ClassVar
 from jax import Array, lax
 
 from ..engine.screening import Screened
+from ..engine.units import Quantity
 from ..families import DiagonalGaussian, Family, Gaussian
 from ..families.gaussian_operations import variances
 from ..families.operations import lifted, match_moments, match_naturals, unit
 from ..numerics.groups import Groups
+from ..numerics.solvers.driver import with_slope_of
 from ..numerics.types import Components
+from ..numerics.xla.device import on_cpu
 from ..numerics.xla.lanes import select
 from .base import LaneDivergence
 from .in_lanes import Centers, closed_form, keeping_lone_members
-from .kl_forms import kl
+from .kl_forms import cost_of_matches, kl
+
+_MOST_BY_MEMBERS = 16  # dimensions up to which each member's own divergence is quick
 
 
 class KL(LaneDivergence):
@@ -59,6 +64,16 @@ class KL(LaneDivergence):
         lift = lax.stop_gradient(variances(mixture.floored) - variances(mixture.components))
         centers = closed_form(lifted(matched, groups.mean(lift)), groups)
         return centers, select(groups.mass > 0, matched, unit(matched))
+
+    def least_cost(self, components: Components, centers: Components, groups: Groups) -> Quantity:
+        cost = super().least_cost(components, centers, groups)
+        if not isinstance(components, Gaussian) or len(groups.weights) <= 2:
+            return cost
+        if not on_cpu() or len(components.mean) <= _MOST_BY_MEMBERS:
+            return cost
+        return with_slope_of(
+            cost_of_matches(*lax.stop_gradient((components, centers, groups))), cost
+        )
 
 
 class ReverseKL(LaneDivergence):

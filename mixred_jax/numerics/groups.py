@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .elementary import epsilon, log, ratio
-from .xla.device import fenced, moved, on_cpu
-from .xla.lanes import IN_BOUNDS, at_slots, expand, greatest, pick, slots, take, total
+from .xla.device import fenced, on_cpu
+from .xla.lanes import IN_BOUNDS, at_slots, expand, greatest, pick, slots, take, total, transposed
 from .xla.settings import custom_jvp
 
 Tree = TypeVar("Tree")
@@ -114,18 +114,15 @@ def _scattered_sum(values: Array, labels: Array, names: Array) -> Array:
     return at_slots(start, labels).add(values, mode="promise_in_bounds")
 
 
-_transposed = moved(jnp.transpose)
-
-
 def _sum_by_rows(values: Array, labels: Array, names: Array) -> Array:
     """`_scattered_sum` with each member's numbers side by side, where a CPU adds them at once."""
     *event, n, lanes = values.shape
     if not on_cpu() or not event or math.prod(event) * lanes < _WIDE:
         return _scattered_sum(values, labels, names)
-    rows = _transposed(values.reshape(-1, n * lanes))
+    rows = transposed(values.reshape(-1, n * lanes))
     places = (labels * lanes + jnp.arange(lanes, dtype=labels.dtype)).ravel()
     sums = jnp.zeros((len(names) * lanes, math.prod(event)), values.dtype)
-    return _transposed(sums.at[places].add(rows, **IN_BOUNDS)).reshape(*event, -1, lanes)
+    return transposed(sums.at[places].add(rows, **IN_BOUNDS)).reshape(*event, -1, lanes)
 
 
 @custom_jvp

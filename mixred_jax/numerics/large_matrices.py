@@ -18,7 +18,8 @@ from .linalg import gram, transpose
 from .solvers.driver import repeat
 from .types import LaneTree
 from .xla.broadcasting import apart
-from .xla.device import moved, on_cpu
+from .xla.device import on_cpu
+from .xla.lanes import transposed
 
 #: The largest dimension of a full matrix. Time grows as its cube.
 MAX_DIMENSION = 4096
@@ -32,10 +33,6 @@ def require_dimension(size: int) -> None:
             f"The matrices are {size:,} by {size:,}, and the limit is {MAX_DIMENSION:,} "
             "dimensions. Use DiagonalGaussian, or project onto fewer axes."
         )
-
-
-# XLA is several times quicker at a plain transposition than at one of more axes, or a fused one.
-_transposed = moved(jnp.transpose)
 
 
 def _each(function: Callable[..., LaneTree], *matrices: Array) -> LaneTree:
@@ -52,7 +49,7 @@ def _each(function: Callable[..., LaneTree], *matrices: Array) -> LaneTree:
         return function(*(x.T for x in arrays))  # as LAPACK holds them, so that nothing moves
 
     def stacked(x: Array) -> Array:
-        flat = _transposed(x.reshape(len(x) * x.shape[1], -1)).reshape(x.shape[2:] + x.shape[:2])
+        flat = transposed(x.reshape(len(x) * x.shape[1], -1)).reshape(x.shape[2:] + x.shape[:2])
         return jnp.broadcast_to(flat, lanes + x.shape[:2]).reshape(count, *x.shape[:2])
 
     one = sequential_vmap(by_columns) if on_cpu() else by_columns
@@ -60,7 +57,7 @@ def _each(function: Callable[..., LaneTree], *matrices: Array) -> LaneTree:
         found = one(*(x.reshape(x.shape[:2]) for x in matrices))
         return jax.tree.map(lambda x: x.reshape(x.shape + lanes), found)
     return jax.tree.map(
-        lambda x: _transposed(x.reshape(count, -1)).reshape(x.shape[1:] + lanes),
+        lambda x: transposed(x.reshape(count, -1)).reshape(x.shape[1:] + lanes),
         jax.vmap(one)(*map(stacked, matrices)),
     )
 

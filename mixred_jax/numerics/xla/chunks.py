@@ -12,8 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 
 from ..types import LaneTree, Shape, UserTree
-from .device import moved, on_cpu
-from .lanes import flip
+from .device import on_cpu
+from .lanes import flip, transposed
 from .meshes import batch_sharding, on_each_device
 from .settings import custom_jvp, own_settings
 
@@ -21,7 +21,6 @@ _CACHE_BYTES = 2**20
 ACCELERATOR_BYTES = 2**30
 _VECTOR = 16
 _MOST_CPU_LANES = 128
-_TILE, _LEAST_TILED = 8, 2**13  # entries of the first axis that move together, and of the array
 
 _FOUND = "mixred_found"
 _KEEP_FOUND = jax.checkpoint_policies.save_only_these_names(_FOUND)
@@ -49,33 +48,10 @@ def _even_share(batch: int, most: int, multiple: int) -> int:
     return _round_up(math.ceil(batch / math.ceil(batch / most)), multiple)
 
 
-_transposed = moved(jnp.transpose)
-
-
-@moved
-def _in_tiles(x: Array) -> Array:
-    return x.reshape(-1, _TILE, x[0].size).mT.reshape(-1, *x.shape[1:], _TILE)
-
-
-@moved
-def _tiles_reversed(x: Array) -> Array:
-    return x.transpose(*range(x.ndim - 2, -1, -1), x.ndim - 1)
-
-
-def _moved_flip(x: Array) -> Array:
-    core = tuple(length for length in x.shape if length != 1)
-    if len(core) < 2:
-        return x.reshape(x.shape[::-1])
-    if not on_cpu() or core[0] % _TILE or core[0] == _TILE or x.size < _LEAST_TILED:
-        return _transposed(x)
-    # At once, a long stride of a power of two would put all that is read in one set of the cache.
-    return _tiles_reversed(_in_tiles(x.reshape(core))).reshape(x.shape[::-1])
-
-
 @custom_jvp
 def flipped(tree: UserTree) -> UserTree:
     """`flip` that really moves the data, in the backward pass too."""
-    return jax.tree.map(_moved_flip, tree)
+    return jax.tree.map(transposed, tree)
 
 
 @flipped.defjvp
@@ -87,7 +63,7 @@ def _flipped_jvp(primals: tuple, tangents: tuple) -> tuple[UserTree, UserTree]:
             return x.T
 
         def permutation(shape: tuple[int, ...]) -> Callable[..., Array]:
-            return lambda *args: _moved_flip(args[-1].reshape(shape)).ravel()
+            return lambda *args: transposed(args[-1].reshape(shape)).ravel()
 
         there, back = permutation(x.shape), permutation(x.shape[::-1])
         return lax.custom_linear_solve(back, x.ravel(), there, back).reshape(x.shape[::-1])

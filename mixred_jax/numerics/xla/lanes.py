@@ -20,6 +20,7 @@ from .settings import custom_jvp
 Tree = TypeVar("Tree")
 
 _FAN_IN = 8
+_TILE, _LEAST_TILED = 8, 2**13  # entries of the first axis that move together, and of the array
 _NOT_NEGATIVE: dict[str, Any] = {"allow_negative_indices": False}
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -27,6 +28,30 @@ IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices
 def flip(tree: Tree) -> Tree:
     """Go from the users' layout to lanes, or back."""
     return jax.tree.map(jnp.transpose, tree)
+
+
+_at_once = moved(jnp.transpose)
+
+
+@moved
+def _in_tiles(x: Array) -> Array:
+    return x.reshape(-1, _TILE, x[0].size).mT.reshape(-1, *x.shape[1:], _TILE)
+
+
+@moved
+def _tiles_reversed(x: Array) -> Array:
+    return x.transpose(*range(x.ndim - 2, -1, -1), x.ndim - 1)
+
+
+def transposed(x: Array) -> Array:
+    """``x.T``, with the data really moved."""
+    core = tuple(length for length in x.shape if length != 1)
+    if len(core) < 2:
+        return x.reshape(x.shape[::-1])
+    if not on_cpu() or core[0] % _TILE or core[0] == _TILE or x.size < _LEAST_TILED:
+        return _at_once(x)
+    # At once, a long stride of a power of two would put all that is read in one set of the cache.
+    return _tiles_reversed(_in_tiles(x.reshape(core))).reshape(x.shape[::-1])
 
 
 def select(condition: Array | bool, if_true: Tree, if_false: Tree) -> Tree:
