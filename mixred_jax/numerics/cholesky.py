@@ -38,6 +38,8 @@ _ENTRYWISE_LIMIT = 8  # up to this size a determinant is one kernel, unrolled en
 _ROWWISE_LIMIT = 16  # up to this size each row is a kernel; beyond, compiling would take too long
 #: Up to this size matrices are eliminated in lanes, and beyond it by a library.
 LANES_LIMIT = 40
+
+_TERMS = 12  # rows subtracted in one kernel; the multipliers of more would not stay in registers
 _PANEL = 8  # rows eliminated between two passes over the rest of a large matrix
 
 #: A matrix's pivots: a list where they are few, so that they need never be written to memory.
@@ -51,24 +53,31 @@ class _Panel(NamedTuple):
     pivots: Array
 
 
-def _by_rows(row_of: Callable[[int], Array], size: int) -> list[_Panel]:
-    """Gaussian elimination on the rows ``row_of(k)``, each given from its diagonal on."""
+def _by_rows(row_of: Callable[[int], Array], size: int) -> tuple[list[Array], list[Array]]:
+    """Gaussian elimination on the rows ``row_of(k)``, each from its diagonal on, and its pivots."""
+
+    def cleared(row: Array, rows: list[Array], scales: list[Array]) -> Array:
+        for done, scale in zip(rows, scales, strict=True):
+            start = len(done) - len(row)
+            multiplier = lax.mul(lax.slice_in_dim(done, start, start + 1), scale)
+            row = lax.sub(row, lax.mul(multiplier, lax.slice_in_dim(done, start, None)))
+        return row
 
     def next_row(rows: list[Array], scales: list[Array]) -> tuple[Array, Array, Array]:
-        row = given = row_of(k := len(rows))
-        for j, (done, scale) in enumerate(zip(rows, scales, strict=True)):
-            multiplier = lax.mul(lax.slice_in_dim(done, k - j, k - j + 1), scale)
-            row = lax.sub(row, lax.mul(multiplier, lax.slice_in_dim(done, k - j, None)))
+        row = given = row_of(len(rows))
+        for k in range(0, len(rows), _TERMS):
+            some = rows[k : k + _TERMS], scales[k : k + _TERMS]
+            row = (fenced(cleared) if k else cleared)(row, *some)
         pivot = larger(row[:1], epsilon(row) * given[:1])
         return row, pivot, 1 / pivot
 
-    rows, scales, panels = list[Array](), list[Array](), []
+    rows, scales, found = list[Array](), list[Array](), []
     for _ in range(size):
         row, pivot, scale = fenced(next_row)(rows, scales)
         rows.append(row)
         scales.append(scale)
-        panels.append(_Panel(row[None], pivot))
-    return panels
+        found.append(pivot)
+    return rows, found
 
 
 @fenced
@@ -103,7 +112,8 @@ def _eliminate(matrix: Array, right: Array | None) -> list[_Panel]:
     """Gaussian elimination on ``[matrix | right]``."""
     system = matrix if right is None else _beside(matrix, right, 1)
     if len(matrix) <= _ROWWISE_LIMIT:
-        return _by_rows(lambda k: system[k, k:], len(matrix))
+        rows, found = _by_rows(lambda k: system[k, k:], len(matrix))
+        return [_Panel(row[None], pivot) for row, pivot in zip(rows, found, strict=True)]
     smallest, panels = epsilon(matrix) * diagonal(matrix), list[_Panel]()
     for start in range(0, len(matrix), _PANEL):
         if panels:
@@ -205,15 +215,17 @@ def pivots_and_distance(
 
     # In a loop's routine, the pairs are worth the longer compilation.
     if size <= _ROWWISE_LIMIT or (in_single_kernel() and gap is not None):
-        panels = _by_rows(row_of, size)
+        ends, found = _by_rows(row_of, size)
     else:
         panels = _eliminate(entry(...), None if gap is None else gap[:, None])
-    return [x for panel in panels for x in panel.pivots], _distance(panels)
+        ends, found = [panel.rows[:, -1] for panel in panels], [panel.pivots for panel in panels]
+    return [x for some in found for x in some], _distance(ends, found)
 
 
 @fenced
-def _distance(panels: list[_Panel]) -> Array:
-    parts = (total(panel.rows[:, -1] ** 2 / panel.pivots) for panel in panels)
+def _distance(ends: list[Array], found: list[Array]) -> Array:
+    """From arrays that end in the eliminated gap's entries, beside their pivots."""
+    parts = (total(x[-len(some) :] ** 2 / some) for x, some in zip(ends, found, strict=True))
     return functools.reduce(operator.add, parts)
 
 

@@ -1,13 +1,13 @@
 """Reads and writes at one traced place, which a `single_kernel` can hold and does in place."""
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .device import fenced, in_single_kernel
+from .device import in_single_kernel, moved
 
 Tree = TypeVar("Tree")
 
@@ -33,64 +33,61 @@ def write(tree: Tree, index: Array, values: object) -> Tree:
     return jax.tree.map(one, tree, values)
 
 
-class Blocked(eqx.Module):
-    """So many ``numbers`` for each place, as ``[blocks * numbers, width, 1]``.
+def cut(x: Array, corner: Sequence[Array | int], shape: Sequence[int]) -> Array:
+    """The part of ``x`` from a corner on. Axes that ``corner`` and ``shape`` omit are whole."""
+    whole = (*shape, *x.shape[len(shape) :])
+    return lax.dynamic_slice(x, _corner(x, corner), whole, allow_negative_indices=False)
 
-    A block is contiguous. The last axis keeps LLVM from unrolling the short loop over a block,
-    which it would then not vectorise; and no method changes the rank, or XLA might move that axis.
+
+def pasted(x: Array, corner: Sequence[Array | int], part: Array) -> Array:
+    """Undo `cut`."""
+    return lax.dynamic_update_slice(x, part, _corner(x, corner), allow_negative_indices=False)
+
+
+def _corner(x: Array, given: Sequence[Array | int]) -> list[Array]:
+    return [jnp.asarray(k, jnp.int32) for k in (*given, *[0] * (x.ndim - len(given)))]
+
+
+class Blocked(NamedTuple):
+    """Tables of numbers ``[blocks, numbers, width, 1]``, with a vector of columns in a block.
+
+    The last axis keeps LLVM from unrolling the short loop over a block, which it would then not
+    vectorise. What goes in and comes out has a part ``[numbers, columns, 1]`` of each table.
     """
 
-    values: Array
-    numbers: int = eqx.field(static=True)
+    tables: tuple[Array, ...]
 
     @classmethod
-    def filled(cls, column: Array, places: int, width: int) -> "Blocked":
-        """``column[numbers, 1, 1]`` in every place."""
-        whole = jnp.broadcast_to(column, (-(-places // width), len(column), width, 1))
-        return cls(whole.reshape(-1, width, 1), len(column))
+    def filled(cls, column: Sequence[Array], blocks: int, width: int) -> "Blocked":
+        return cls(tuple(jnp.broadcast_to(x, (blocks, len(x), width, 1)) for x in column))
 
     @property
     def width(self) -> int:
-        return self.values.shape[1]
+        return self.tables[0].shape[2]
 
-    def _corner(self, block: Array, row: int = 0, offset: Array | int = 0) -> tuple[Array, ...]:
-        zero = jnp.zeros((), block.dtype)
-        return block * self.numbers + row, zero + offset, zero
+    def column(self, block: Array | int, offset: Array) -> tuple[Array, ...]:
+        return tuple(cut(x, (block, 0, offset), (1, x.shape[1], 1))[0] for x in self.tables)
 
-    def _corner_of(self, place: Array) -> tuple[Array, ...]:
-        width = jnp.asarray(self.width, place.dtype)
-        return self._corner(lax.div(place, width), 0, lax.rem(place, width))
+    def block(self, block: Array | int) -> tuple[Array, ...]:
+        return tuple(cut(x, (block,), (1,))[0] for x in self.tables)
 
-    def _cut(self, corner: tuple[Array, ...], rows: int, width: int) -> Array:
-        return lax.dynamic_slice(
-            self.values, corner, (rows, width, 1), allow_negative_indices=False
-        )
+    def rows(self, block: Array, table: int, start: int, stop: int) -> Array:
+        """Some of a block's numbers, in the form that arithmetic reads quickest."""
 
-    def _with(self, corner: tuple[Array, ...], new: Array) -> "Blocked":
-        values = lax.dynamic_update_slice(self.values, new, corner, allow_negative_indices=False)
-        return Blocked(values, self.numbers)
-
-    def column(self, place: Array) -> Array:
-        """The numbers ``[numbers, 1, 1]`` in one place."""
-        return _fenced_column(self, place)
-
-    def with_column(self, place: Array, column: Array) -> "Blocked":
-        return self._with(self._corner_of(place), column)
-
-    def block(self, block: Array, start: int, stop: int) -> Array:
-        """Some of the numbers of one block, as ``[stop - start, width, 1]``."""
-
-        def cut(self: Blocked, block: Array) -> Array:
-            return self._cut(self._corner(block, start), stop - start, self.width)
+        def some(x: Array, block: Array, start: int = start, stop: int = stop) -> Array:
+            return cut(x, (block, start), (1, stop - start))[0]
 
         # Only within a routine is arithmetic vectorised that reads straight from a traced place.
-        fuses = in_single_kernel() and stop - start <= _MOST_FUSED
-        return cut(self, block) if fuses else fenced(cut)(self, block)
+        x = self.tables[table]
+        if not in_single_kernel() or stop - start > 3 * _MOST_FUSED:
+            return moved(some)(x, block)
+        if stop - start <= _MOST_FUSED:
+            return some(x, block)
+        return jnp.concatenate([some(x, block, k, k + 1) for k in range(start, stop)])
 
-    def with_block(self, block: Array, values: Array) -> "Blocked":
-        return self._with(self._corner(block), values)
-
-
-@fenced
-def _fenced_column(blocked: Blocked, place: Array) -> Array:
-    return blocked._cut(blocked._corner_of(place), blocked.numbers, 1)
+    def with_part(
+        self, block: Array | int, offset: Array | int, parts: Sequence[Array]
+    ) -> "Blocked":
+        """With new columns, or a whole block, from ``offset`` on."""
+        pairs = zip(self.tables, parts, strict=True)
+        return Blocked(tuple(pasted(x, (block, 0, offset), part[None]) for x, part in pairs))

@@ -31,22 +31,23 @@ from .rules import MergeRule
 from .tables import Layout
 from .tiles import Tiling, tiled_descent
 
-_MATRIX_LIMIT = 52  # slots up to which, on a CPU, a pass over all pairs is quicker than row minima
-_MATRIX_NUMBERS = 56  # of a component, beyond which the lanes of short mixtures overflow the cache
+_MATRIX_LIMIT = 256  # slots up to which a pass over all pairs can be quicker than row minima
 _TILES_LIMIT = 20_480  # slots, whose tiles take 1.7 GB in float64
 _LAZY_LIMIT = 2048  # slots; each merge passes over the keys of all pairs
 _VECTOR_BYTES = 32  # with just one vector of pairs, a row's multipliers stay in registers
-_CHEAP = 300  # operations of a cost up to which a loop's own upkeep matters
 _WIDEST = 256  # pairs that are priced at once
 _LAUNCHES = 100_000  # operations that are worth launching a rule's kernels one by one
 
 
+def _suits_the_matrix(rule: MergeRule, n: int) -> bool:
+    """Row minima price two fifths more pairs, and the passes grow as ``n`` for each pair."""
+    return n <= min(100 + rule.operations // 3, _MATRIX_LIMIT)
+
+
 def descent_effort(rule: MergeRule, n: int) -> Effort:
     """What the descent of one mixture of ``n`` slots takes."""
-    matrix = n * n // 2 if n <= _MATRIX_LIMIT else 0
     tiles = Tiling.of(n).keys if n <= _TILES_LIMIT else 0
-    operations = n * n * rule.operations + matrix * n
-    return Effort(matrix + n * rule.numbers, operations, max(tiles - matrix, 0))
+    return Effort(n * rule.numbers, n * n * (rule.operations + 20), tiles)
 
 
 def descend(
@@ -75,25 +76,32 @@ def _descend(
     state, unit = packed(rule, weights, components)
     if not on_cpu() and n <= _TILES_LIMIT:
         kept, gone, cost = tiled_descent(rule, state, steps)
-    elif on_cpu() and lanes > 1 and n <= _MATRIX_LIMIT and Layout(state).numbers <= _MATRIX_NUMBERS:
-        kept, gone, cost = as_routine(
-            functools.partial(matrix_descent, rule, steps), state, jnp.max(until.steps)
-        )
     else:
-        in_unit = until._replace(cost=until.cost / unit)
-        kept, gone, cost = as_routine(functools.partial(_one_by_one, rule, steps), state, in_unit)
+        is_full = lanes % _vector(state) == 0
+        in_step = on_cpu() and is_full and _suits_the_matrix(rule, n) and not _is_large(state)
+        loop = functools.partial(_in_step if in_step else _one_by_one, rule, steps)
+        kept, gone, cost = as_routine(loop, state, until._replace(cost=until.cost / unit))
     cost = jnp.where(cost > 0, cost * unit, 0)
     made = slots(cost) < first(until.ends(slots(cost), cost))
     return History(jnp.where(made, kept, gone), gone, jnp.where(made, cost, 0))
 
 
+def _vector(state: Weighted) -> int:
+    return _VECTOR_BYTES // state.weight.dtype.itemsize
+
+
+def _is_large(state: Weighted) -> bool:
+    """Whether a library prices the pairs."""
+    return Layout(state).numbers > LANES_LIMIT**2
+
+
 def _width(rule: MergeRule, state: Weighted) -> int:
     """How many pairs of one mixture to price at once."""
-    n, vector = len(state.weight), _VECTOR_BYTES // state.weight.dtype.itemsize
+    n, vector = len(state.weight), _vector(state)
     if not on_cpu():
         return n
     if in_single_kernel():
-        return vector if rule.operations > _CHEAP else 2 * vector
+        return vector
     worthwhile = max(_LAUNCHES // max(rule.operations, 1), 2 * vector)
     return math.ceil(min(worthwhile, _WIDEST, n) / vector) * vector
 
@@ -101,8 +109,7 @@ def _width(rule: MergeRule, state: Weighted) -> int:
 def _one_by_one(rule: MergeRule, steps: int, state: Weighted, until: Until) -> History:
     layout, (n, lanes) = Layout(state), state.weight.shape
     tables = layout.tables(state)
-    is_large = layout.numbers > LANES_LIMIT**2
-    if on_cpu() and not in_single_kernel() and is_large and n <= _LAZY_LIMIT:
+    if on_cpu() and not in_single_kernel() and _is_large(state) and n <= _LAZY_LIMIT:
         one = functools.partial(lazy_descent, rule, layout, steps)
     else:
         one = functools.partial(row_descent, rule, layout, _width(rule, state), steps)
@@ -112,3 +119,15 @@ def _one_by_one(rule: MergeRule, steps: int, state: Weighted, until: Until) -> H
     if on_cpu():
         return flip(lax.map(lambda given: one(*given), (apart, until)))
     return flip(jax.vmap(one)(apart, until))
+
+
+def _in_step(rule: MergeRule, steps: int, state: Weighted, until: Until) -> History:
+    layout, lanes = Layout(state), state.weight.shape[1]
+    width = _vector(state) if in_single_kernel() else lanes
+
+    def split(x: Array) -> Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, width), -2, 0)
+
+    parts = moved(lambda tree: jax.tree.map(split, tree))((layout.tables(state), until))
+    found = lax.map(lambda part: matrix_descent(rule, layout, steps, *part), parts)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(steps, lanes), found)

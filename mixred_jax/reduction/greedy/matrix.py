@@ -1,111 +1,185 @@
-"""The greedy descent of many short mixtures in step, with one pass over all pairs for each merge.
+"""The greedy descent of short mixtures in step, one in each lane of a vector.
 
-``matrix[k, i]`` is the key of slots ``i`` and ``i + k + 1`` (mod n): each pair once, in a
-rectangle, and no scatter is needed to replace a slot's pairs.
+The components fill the first places of a table, and the last one moves into the place that a step
+frees. So a step prices only what is left, and passes over a triangle of keys that shrinks.
+
+An empty place has the least of all keys with itself, so each lane first drops its padding.
 """
 
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ...engine.protocols import Weighted
-from ...numerics.elementary import bits
-from ...numerics.xla.device import fenced
-from ...numerics.xla.lanes import (
-    expand,
-    first,
-    join,
-    least,
-    least_and_index,
-    pick,
-    put,
-    slots,
-    take,
-    take_pair,
-    window,
-)
-from ...numerics.xla.places import write
-from .merges import History, cost_of, idle_steps, merged, no_pair, pair_keys, spare_slot
+from ...numerics.xla.device import fenced, moved
+from ...numerics.xla.lanes import greatest, least, slots
+from ...numerics.xla.places import Blocked, cut, pasted, read
+from .merges import History, Until, cost_of, key_of, merged, no_pair
 from .rules import MergeRule
+from .tables import Layout, Tables
 
-_Carry: TypeAlias = tuple[Weighted, Array, History]
+State = TypeVar("State")
+
+_TILE = 4  # places on a side of the square of keys that a pass takes at once
+_ROW = 1 << 10  # two places go in one integer, as ``row * _ROW + column``
+_EMPTY = 0  # the key of an empty place with itself; those of pairs are raised by one
 
 
-def matrix_descent(rule: MergeRule, steps: int, state: Weighted, end: Array) -> History:
-    """The descent from ``state.weight[n, lanes]``, which idles from step ``end`` on."""
-    idle = jnp.zeros_like(state.weight, jnp.int32, shape=(steps, state.weight.shape[1]))
-    history = History(idle, idle, idle.astype(state.weight.dtype))
-    padding = idle_steps(state.weight)
-    n, lanes = state.weight.shape
-    half, slot, never = n // 2, slots(state.weight), no_pair(state.weight)
-    wrapped = join([state, pick(state, slice(half), -2)], -2)
-    wrapped = jax.tree.map(lambda x: lax.collapse(x, x.ndim - 2), wrapped)
-    spare = spare_slot(state.weight)
+class _Search(NamedTuple):
+    """The last place is spare. It holds the newest component, and its row of keys."""
 
-    def shifted(k: Array) -> Weighted:
-        """The slots from ``k`` on. A copy is vectorised only if it is one long run."""
-        run = window(wrapped, k * lanes, n * lanes, -1)
-        return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], n, lanes), run)
+    table: Blocked  # a block for each place. Its last part says which slot is there.
+    keys: Array  # [places, places, lanes, 1], of which the tiles up to the diagonal count
+    kept: Array  # the places of the last merge, whose keys are out of date
+    gone: Array
+    count: Array  # of the places in use
+    record: Array  # [steps, 3, lanes, 1]: kept, gone and key
+    going: Array
 
-    def wrap(index: Array) -> Array:
-        return jnp.where(index >= n, index - n, index)
+
+def _each_lane(lanes: int, step: Callable[[Array, State], State], state: State) -> State:
+    return lax.fori_loop(jnp.int32(0), jnp.int32(lanes), step, state)
+
+
+def _pair_at(table: Blocked, kept: Array, gone: Array) -> tuple[Tables, Tables]:
+    def copy(lane: Array, pair: Blocked) -> Blocked:
+        for k, places in enumerate((kept, gone)):
+            pair = pair.with_part(k, lane, table.column(read(places[:, 0], lane), lane))
+        return pair
+
+    pair = _each_lane(table.width, copy, Blocked(tuple(x[:2] for x in table.tables)))
+    return pair.block(0), pair.block(1)
+
+
+def _placed(table: Blocked, sources: list[Tables], places: list[Array]) -> Blocked:
+    def copy(lane: Array, table: Blocked) -> Blocked:
+        for source, at in zip(sources, places, strict=True):
+            column = Blocked(tuple(x[None] for x in source)).column(0, lane)
+            table = table.with_part(read(at[:, 0], lane), lane, column)
+        return table
+
+    return _each_lane(table.width, copy, table)
+
+
+def _priced(rule: MergeRule, layout: Layout, search: _Search, first: Array, stop: Array) -> Array:
+    """The keys with new rows from ``first`` to ``stop``."""
 
     @fenced
-    def replace_pairs(matrix: Array, row: Array, kept: Array, gone: Array) -> Array:
-        other = wrap(slot + slots(matrix) + 1)
-        repeated = jnp.broadcast_to(row, (half + 2, n, lanes)).reshape(-1, lanes)
-        row_of_other = repeated[1 : 1 + half * (n + 1)].reshape(half, n + 1, lanes)[:, :n]
-        matrix = jnp.where(slot == kept, row_of_other, jnp.where(other == kept, row, matrix))
-        return jnp.where((slot == gone) | (other == gone), never, matrix)
+    def keys_of(one: Weighted, table: Blocked, place: Array) -> Array:
+        return key_of(rule.cost(one, layout.state_at(table, place)))[None, None] + 1
 
-    def merge_cheapest(
-        t: Array, state: Weighted, matrix: Array
-    ) -> tuple[Weighted, Weighted, History]:
-        key, i = least_and_index(least(matrix))
-        j = wrap(i + 1 + first(take(matrix, i) == key))
-        active = t >= padding
-        kept = jnp.where(active, jnp.minimum(i, j), spare)
-        gone = jnp.where(active, jnp.maximum(i, j), spare)
-        new = merged(rule, *take_pair(state, kept, gone))
-        weights = jnp.where(slot == kept, new.weight, jnp.where(slot == gone, 0, state.weight))
-        cost = jnp.where(active, cost_of(key), 0)
-        return (
-            Weighted(weights, put(state.item, kept, new.item)),
-            expand(new, -2),
-            History(kept, gone, cost),
-        )
+    def price(row: Array, keys: Array) -> Array:
+        one = moved(layout.state_at)(search.table, row)
 
-    def step(t: Array, carry: _Carry) -> _Carry:
-        state, matrix, history = carry
-        state, new, merge = merge_cheapest(t, state, matrix)
-        matrix = replace_pairs(matrix, pair_keys(rule, new, state), merge.kept, merge.gone)
-        return state, matrix, write(history, t, merge)
+        def pair(place: Array, keys: Array) -> Array:
+            return pasted(keys, (row, place), keys_of(one, search.table, place))
 
-    def fill_or_step(t: Array, carry: _Carry) -> _Carry:
-        """The same, with the matrix filled before ``start``, so that the cost is compiled once."""
-        state, matrix, history = carry
-        k, filling = t - start + half, t < start
+        own = jnp.where(one.weight > 0, no_pair(keys), _EMPTY)
+        keys = pasted(keys, (row, row), own[None, None])
+        return lax.fori_loop(0 * row, jnp.minimum(row, search.count), pair, keys)
 
-        def merging() -> tuple[Weighted, Weighted, History]:
-            after, new, merge = merge_cheapest(t, state, matrix)
-            return after, jax.tree.map(lambda x, like: x + jnp.zeros_like(like), new, after), merge
+    return lax.fori_loop(first, stop, price, search.keys)
 
-        idle = pick(history, 0, -2)
-        state, others, merge = lax.cond(filling, lambda: (state, shifted(k + 1), idle), merging)
-        row = pair_keys(rule, others, state)
-        return state, *lax.cond(
-            filling,
-            lambda: (write(matrix, k, row), history),
-            lambda: (replace_pairs(matrix, row, merge.kept, merge.gone), write(history, t, merge)),
-        )
 
-    start = padding.min()
-    if not rule.elementary:
-        start = jnp.minimum(start, end)
-        empty = jnp.zeros_like(bits(state.weight), shape=(half, n, lanes))
-        return lax.fori_loop(start - half, end, fill_or_step, (state, empty, history))[2]
-    offsets = jnp.arange(1, half + 1, dtype=jnp.int32)
-    matrix = lax.map(lambda k: pair_keys(rule, state, shifted(k)), offsets)
-    return lax.fori_loop(start, end, step, (state, matrix, history))[2]
+@fenced
+def _changed_rows(keys: Array, kept: Array, gone: Array, count: Array) -> tuple[list[Array], Array]:
+    """The rows of the component that moved and of the new one, each negative in its own place."""
+    last, new = (cut(keys, (row,), (1,)) for row in (count, len(keys) - 1))
+    place, never = slots(last[0]), no_pair(keys)
+    last = jnp.where(place == gone, cut(keys, (count, count), (1, 1)) | ~never, last)
+    new = jnp.where(place == kept, jnp.where(kept == gone, never, -1), new)
+    # Whoever waits for the count writes after these reads, so that XLA need not copy the keys.
+    return [jnp.where(place < count, row, never) for row in (last, new)], count
+
+
+@fenced
+def _updated_tile(keys: Array, rows: list[Array], i: Array, j: Array) -> Array:
+    tile = cut(keys, (i, j), (_TILE, _TILE))
+    for row in rows:
+        across, down = cut(row, (0, j), (1, _TILE)), cut(row.swapaxes(0, 1), (i,), (_TILE,))
+        tile = jnp.where(across < 0, down, jnp.where(down < 0, across, tile))
+    return tile & no_pair(tile)
+
+
+def _passed_over(search: _Search) -> tuple[Array, Array, Array]:
+    """The keys brought up to date, each lane's least, and the corner of its tile."""
+    rows, count = _changed_rows(search.keys, search.kept, search.gone, search.count)
+    never, lanes = no_pair(search.keys), search.table.width
+    keys = pasted(search.keys, (count,), jnp.broadcast_to(never, rows[0].shape))
+    keys = pasted(keys, (count & -_TILE, count), jnp.broadcast_to(never, (_TILE, 1, lanes, 1)))
+
+    def update(carry: tuple) -> tuple:
+        i, j, keys, key, corner = carry
+        tile = _updated_tile(keys, rows, i, j)
+        keys, low = pasted(keys, (i, j), tile), least(least(tile))
+        # A plain choice between old and new would become a masked store, which can be slow.
+        corner = jnp.maximum(corner, jnp.where(low < key, (i * _ROW + j).astype(key.dtype), 0))
+        following = i + _TILE * (j == i), jnp.where(j == i, 0, j + _TILE)
+        return *following, keys, jnp.minimum(key, low), corner
+
+    start = 0 * count, 0 * count, keys, 0 * search.kept + never, 0 * search.kept
+    return lax.while_loop(lambda carry: carry[0] < count, update, start)[2:]
+
+
+def _places_of(keys: Array, key: Array, corner: Array) -> tuple[Array, Array]:
+    """Where in its tile each lane has its least key, the lower place first."""
+
+    def copy(lane: Array, tiles: Array) -> Array:
+        at = (*_two_places(read(corner[:, 0], lane)), lane)
+        return pasted(tiles, (0, 0, lane), cut(keys, at, (_TILE, _TILE, 1)))
+
+    @fenced
+    def find(tiles: Array, key: Array, corner: Array) -> tuple[Array, Array]:
+        within = (slots(tiles) * _ROW + slots(tiles[0])).astype(key.dtype)
+        i, j = _two_places(corner + greatest(greatest(jnp.where(tiles == key, within, 0))))
+        return jnp.minimum(i, j), jnp.maximum(i, j)
+
+    return find(_each_lane(len(key), copy, keys[:_TILE, :_TILE]), key, corner)
+
+
+def _two_places(both: Array) -> tuple[Array, Array]:
+    return both >> (_ROW.bit_length() - 1), both & (_ROW - 1)
+
+
+def matrix_descent(
+    rule: MergeRule, layout: Layout, steps: int, inputs: Tables, until: Until
+) -> History:
+    """The descent from tables ``[numbers, n, lanes]``, which goes on until all lanes have ended."""
+    live = layout.state(inputs).weight[..., None] > 0
+    (n, lanes, _), never = live.shape, no_pair(layout.state(inputs).weight)
+    spare, extent = n + -n % _TILE, greatest(jnp.where(live, slots(live) + 1, 1)).max()
+    until = Until(*(x[:, None] for x in until))
+
+    def take_step(search: _Search) -> _Search:
+        table, count = search.table, search.count
+        rows = jnp.where(count == extent, 0, spare), jnp.where(count == extent, count, spare + 1)
+        keys, key, corner = _passed_over(search._replace(keys=_priced(rule, layout, search, *rows)))
+        kept, gone = _places_of(keys, key, corner)
+        p, q = _pair_at(table, kept, gone)
+        lower, upper = jnp.minimum(p[-1], q[-1]), jnp.maximum(p[-1], q[-1])
+        new = *layout.tables(merged(rule, layout.state(p), layout.state(q))), lower
+        table = _placed(table, [new, moved(Blocked.block)(table, count - 1)], [kept, gone])
+        step, key = n - count, jnp.maximum(key - 1, 0)
+        record = pasted(search.record, (step,), jnp.concatenate([lower, upper, key[None]])[None])
+        going = ~(until.ends(step, cost_of(key)) | (step + 1 >= until.steps)).all()
+        return _Search(table.with_part(spare, 0, new), keys, kept, gone, count - 1, record, going)
+
+    def with_spare(x: Array) -> Array:
+        return jnp.pad(x, [(0, spare + 1 - n), *[(0, 0)] * (x.ndim - 1)])
+
+    zero = jnp.broadcast_to(0 * extent.astype(never.dtype), (lanes, 1))
+    tables = *(x.swapaxes(0, 1)[..., None] for x in inputs), (slots(live) + zero)[:, None]
+    start = _Search(
+        Blocked(tuple(map(with_spare, tables))),
+        jnp.broadcast_to(zero + never, (spare + 1, spare + 1, lanes, 1)),
+        zero - 1,
+        zero - 1,
+        extent,
+        jnp.broadcast_to(zero, (steps, 3, lanes, 1)),
+        n - extent < until.steps.max(),
+    )
+    record = lax.while_loop(lambda search: search.going, take_step, start).record
+    kept, gone, key = (record[:, k, :, 0] for k in range(3))
+    return History(kept.astype(jnp.int32), gone.astype(jnp.int32), cost_of(key))

@@ -10,28 +10,35 @@ merge frees, and they are priced a block of places at a time. Memory is linear i
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ...engine.protocols import Weighted
-from ...numerics.xla.device import fenced
+from ...numerics.elementary import bits
+from ...numerics.xla.device import fenced, in_single_kernel, moved
 from ...numerics.xla.lanes import slots, window
-from ...numerics.xla.places import Blocked, read, write
+from ...numerics.xla.places import Blocked, cut, pasted, read, write
 from .merges import History, Until, cost_of, key_of, merged, no_pair
 from .rules import MergeRule
 from .tables import Layout, Tables
 
 _UNKNOWN, _NOWHERE = -1, -2  # a partner that has gone, and a place that no partner is in
+_RUN = 4  # vectors of keys that are shared out at once
 
 
 class _Row(NamedTuple):
-    """What is known of the pairs of the component in a place, as integers as wide as a key."""
+    """What is known of the pairs of the component in a place, as integers as wide as a key.
+
+    In a place that takes no part, each is `no_pair`, which as a weight is NaN.
+    """
 
     key: Array
     partner: Array  # a place
     bound: Array
+    weight: Array
 
 
 class _Counts(NamedTuple):
@@ -42,8 +49,9 @@ class _Counts(NamedTuple):
 
 
 class _Search(NamedTuple):
-    tables: list[Blocked]
-    rows: list[Blocked]  # one for each field of a `_Row`
+    table: Blocked
+    rows: Array  # [4, places, 1], the fields of a `_Row`
+    keys: Array  # [places, 1], of each place's pair with the last turn's component
     origins: Array  # the slot of each place
     best: Array  # the place whose key is least
     record: Array  # [steps + 1, 3]: kept, gone and key; the last takes the turns without a merge
@@ -63,26 +71,27 @@ class _Turn(NamedTuple):
 
 
 class _Least(NamedTuple):
-    """For each place within a block, the least key of the blocks so far, and the next to least."""
+    """For each lane of a vector, the least key of the runs so far, and that of the other runs."""
 
     key: Array
-    block: Array
-    second: Array | None
+    start: Array  # of the run
+    second: Array
 
-    def lowered(self, keys: Array, block: Array) -> "_Least":
+    def lowered(self, keys: Array, start: Array) -> "_Least":
+        low = functools.reduce(jnp.minimum, jnp.split(keys, len(keys) // len(self.key)))
         # A plain choice between old and new would become a masked store, which can be slow.
-        block = jnp.maximum(self.block, jnp.where(keys < self.key, block, 0))
-        if self.second is None:
-            return _Least(jnp.minimum(self.key, keys), block, None)
-        second = jnp.minimum(self.second, jnp.maximum(self.key, keys))
-        return _Least(jnp.minimum(self.key, keys), block, second)
+        start = jnp.maximum(self.start, jnp.where(low < self.key, start, 0))
+        second = jnp.minimum(self.second, jnp.maximum(self.key, low))
+        return _Least(jnp.minimum(self.key, low), start, second)
 
-    def as_row(self) -> _Row:
-        key, places = self.key.min(), self.block * len(self.key) + slots(self.key)
-        place = _only(self.key == key, places).min()
-        if self.second is None:
-            return _Row(key, place, key)
-        return _Row(key, place, jnp.where(places == place, self.second, self.key).min())
+    def found(self, key_at: Callable[[Array], Array], run: int) -> tuple[Array, Array, Array]:
+        """The least key, its place, and the next to least."""
+        key, starts = self.key.min(), self.start + slots(self.key)
+        start = _only(self.key == key, starts).min()
+        rest = jnp.where(starts == start, self.second, self.key).min()
+        keys = jnp.stack([key_at(start + k) for k in range(0, run, len(self.key))])
+        index = _only(keys == key, slots(keys).astype(key.dtype)).min()
+        return key, start + index * len(self.key), jnp.where(slots(keys) == index, rest, keys).min()
 
 
 def _only(mask: Array, keys: Array) -> Array:
@@ -90,16 +99,18 @@ def _only(mask: Array, keys: Array) -> Array:
     return keys | jnp.where(mask, 0, no_pair(keys))
 
 
-def _columns(tables: list[Blocked], place: Array) -> Tables:
-    return tuple(table.column(place) for table in tables)
+def _corner(table: Blocked, place: Array) -> tuple[Array, Array]:
+    width = jnp.asarray(table.width, place.dtype)
+    return lax.div(place, width), lax.rem(place, width)
 
 
-def _with_columns(tables: list[Blocked], place: Array, columns: Tables) -> list[Blocked]:
-    return [table.with_column(place, x) for table, x in zip(tables, columns, strict=True)]
+@moved
+def _column(table: Blocked, place: Array) -> Tables:
+    return table.column(*_corner(table, place))
 
 
-def _members(layout: Layout, tables: list[Blocked], block: Array) -> Weighted:
-    return layout.state_from(lambda k, start, stop: tables[k].block(block, start, stop))
+def _rows_at(rows: Array, start: Array, count: int) -> _Row:
+    return _Row(*(cut(rows, (k, start), (1, count))[0] for k in range(len(rows))))
 
 
 def _live_slots(weights: Array) -> tuple[Array, Array]:
@@ -118,78 +129,92 @@ def _plan(
     rule: MergeRule, layout: Layout, search: _Search, inputs: Tables, count: Array, until: Until
 ) -> tuple[_Turn, tuple, Array]:
     """The next turn, what is in its last place, and its line of the record."""
-    tables, rows, origins, best, _, (live, entered, step, _) = search
+    table, rows, _, origins, best, _, (live, entered, step, _) = search
     entering = entered < count
     i = jnp.where(entering, live, best)
-    key, j, _ = (x[0, 0, 0] for x in _columns(rows, i))
+    key, j, *_ = (x[0, 0] for x in _rows_at(rows, i, 1))
     ends = ~entering & until.ends(step, cost_of(key))  # a bound that is too dear ends it too
     merging = ~entering & ~ends & (j != _UNKNOWN)
     j = jnp.where(merging, j, i)
     one, other = read(origins, i), read(origins, j)
 
     def pair() -> Tables:
-        return layout.tables(merged(rule, *(layout.state(_columns(tables, k)) for k in (i, j))))
+        return layout.tables(merged(rule, *(layout.state(_column(table, k)) for k in (i, j))))
 
-    sources = lambda: window(inputs, one, 1), lambda: _columns(tables, i), pair
+    sources = lambda: window(inputs, one, 1), lambda: _column(table, i), pair
     component = lax.switch(jnp.where(entering, 0, 1 + merging.astype(jnp.int32)), sources)
     live, step, freed = live + entering - merging, step + merging, jnp.maximum(i, j)
     counts = _Counts(live, entered + entering, step, ~ends & (step < until.steps))
     last = jnp.where(merging, live, freed)
     turn = _Turn(component, jnp.minimum(i, j), entering | merging, merging, last, freed, counts)
     line = jnp.stack([jnp.minimum(one, other), jnp.maximum(one, other), key])
-    return turn, (_columns(tables, last), _columns(rows, last), read(origins, last)), line
+    return turn, (_column(table, last), cut(rows, (0, last), (4, 1)), read(origins, last)), line
 
 
-def _shared_out(
-    turn: _Turn, weight: Array, weights: Array, keys: Array, rows: _Row, block: Array
-) -> tuple[Array, _Row]:
-    """Of a block's ``keys`` with the turn's component, its own, and the others' new rows."""
-    places = block * len(keys) + slots(keys)
-    others = (places < turn.counts.live) & (places != turn.place)
+def _priced(rule: MergeRule, layout: Layout, turn: _Turn, table: Blocked, keys: Array) -> Array:
+    """The keys of the turn's component with those in all live places."""
+
+    @moved
+    def widened(component: Tables) -> Weighted:
+        return layout.state(tuple(jnp.repeat(x, table.width, 1) for x in component))
+
+    @fenced
+    def keys_of(one: Weighted, table: Blocked, block: Array) -> Array:
+        return key_of(rule.cost(one, layout.state_at(table, block)))
+
+    def price(block: Array, keys: Array) -> Array:
+        return pasted(keys, (block * table.width,), keys_of(one, table, block))
+
+    one, blocks = widened(turn.component), _corner(table, turn.counts.live + table.width - 1)[0]
+    return lax.fori_loop(0 * blocks, blocks, price, keys)
+
+
+def _own(weight: Array, rows: _Row, keys: Array) -> Array:
+    """Those ``keys`` that belong to the row of the turn's component."""
+    return _only(cost_of(rows.weight) >= weight, keys)
+
+
+def _theirs(turn: _Turn, weight: Array, rows: _Row, keys: Array) -> list[Array]:
+    """The others' key, partner and bound, once they know of the turn and of its ``keys``."""
     i, j = (jnp.where(turn.merging, place, _NOWHERE) for place in (turn.place, turn.freed))
     lost = (rows.partner == i) | (rows.partner == j)
     key = jnp.where(lost, rows.bound, rows.key)
     partner = jnp.where(rows.partner == turn.last, turn.freed, rows.partner)
-    theirs = _only(weights < jnp.where(turn.is_new, weight, 0), keys)
-    return _only(others & (weights >= weight), keys), _Row(
-        _only(others, jnp.minimum(key, theirs)),
-        jnp.where(theirs <= key, turn.place, jnp.where(lost, _UNKNOWN, partner)),
-        jnp.minimum(rows.bound, jnp.maximum(key, theirs)),
-    )
+    new = _only(cost_of(rows.weight) < jnp.where(turn.is_new, weight, 0), keys)
+    partner = jnp.where(new <= key, turn.place, jnp.where(lost, _UNKNOWN, partner))
+    return [jnp.minimum(key, new), partner, jnp.minimum(rows.bound, jnp.maximum(key, new))]
 
 
-def _priced(
-    rule: MergeRule, layout: Layout, turn: _Turn, tables: list[Blocked], rows: list[Blocked]
-) -> tuple[list[Blocked], Array]:
+def _shared_out(
+    turn: _Turn, weight: Array, rows: Array, keys: Array, width: int, run: int
+) -> tuple[Array, Array]:
     """The rows with the pairs of the turn's component, and the place whose key is least."""
-    width, zero = rows[0].width, turn.counts.live * 0
 
     @fenced
-    def keys_of(one: Tables, tables: list[Blocked], block: Array) -> Array:
-        members = _members(layout, tables, block)
-        return key_of(rule.cost(layout.state(one), members))
+    def note(turn: _Turn, weight: Array, keys: Array, rows: Array, start: Array) -> tuple:
+        old, keys = _rows_at(rows, start, run), cut(keys, (start,), (run,))
+        return _theirs(turn, weight, old, keys), _own(weight, old, keys), start
+
+    def share(carry: tuple) -> tuple:
+        start, rows, ours, overall = carry
+        new, own, start = note(turn, weight, keys, rows, start)
+        for k, x in enumerate(new):
+            rows = pasted(rows, (k, start), x[None])
+        return start + run, rows, ours.lowered(own, start), overall.lowered(new[0], start)
 
     @fenced
-    def note(turn: _Turn, tables: list[Blocked], keys: Array, block: Array, carry: tuple) -> tuple:
-        rows, ours, overall = carry
-        weight = layout.state(turn.component).weight
-        weights = _members(layout, tables, block).weight
-        old = _Row(*(x.block(block, 0, 1)[0] for x in rows))
-        own, new = _shared_out(turn, weight, weights, keys, old, block)
-        return [x[None] for x in new], ours.lowered(own, block), overall.lowered(new.key, block)
+    def results(turn: _Turn, weight: Array, rows: Array, keys: Array, minima: list) -> tuple:
+        own = minima[0].found(lambda k: _own(weight, _rows_at(rows, k, 1), read(keys, k)), run)
+        key, place, _ = minima[1].found(lambda at: _rows_at(rows, at, 1).key, run)
+        row = jnp.stack([*own, bits(weight)]).reshape(4, 1, 1)
+        return row, jnp.where(own[0] <= key, turn.place, place)
 
-    def price(block: Array, carry: tuple) -> tuple:
-        keys = keys_of(turn.component, tables, block)
-        new, *minima = note(turn, tables, keys, block, carry)
-        return [x.with_block(block, y) for x, y in zip(carry[0], new, strict=True)], *minima
-
+    zero = turn.counts.live * 0
     never, first = (jnp.broadcast_to(zero + x, (width, 1)) for x in (no_pair(zero), 0))
-    start = rows, _Least(never, first, never), _Least(never, first, None)
-    blocks = lax.div(turn.counts.live + (width - 1), zero + width)
-    rows, *minima = lax.fori_loop(zero, blocks, price, start)
-    own, rival = fenced(lambda *both: [one.as_row() for one in both])(*minima)
-    rows = _with_columns(rows, turn.place, tuple(x.reshape(1, 1, 1) for x in own))
-    return rows, jnp.where(own.key <= rival.key, turn.place, rival.partner)
+    start = zero, rows, *[_Least(never, first, never)] * 2
+    _, rows, *minima = lax.while_loop(lambda carry: carry[0] < turn.counts.live, share, start)
+    row, best = results(turn, weight, rows, keys, minima)
+    return pasted(rows, (0, turn.place), row), best
 
 
 def row_descent(
@@ -198,23 +223,29 @@ def row_descent(
     """One mixture's descent, from tables ``[numbers, n, 1]``, with ``width`` places in a block."""
     weights = layout.state(inputs).weight[:, 0]
     n, (count, origins) = len(weights), _live_slots(weights)
+    run = width * _RUN if in_single_kernel() else width
 
     def take_turn(search: _Search) -> _Search:
         # Behind one fence, all that is read comes before any write, so XLA copies no table.
         plan = fenced(functools.partial(_plan, rule, layout))
-        turn, (moved, its_row, origin), line = plan(search, inputs, count, until)
-        rows = _with_columns(search.rows, turn.freed, its_row)
-        tables = _with_columns(search.tables, turn.freed, moved)
-        tables = _with_columns(tables, turn.place, turn.component)
+        turn, (last, its_row, origin), line = plan(search, inputs, count, until)
+        table, rows = search.table, pasted(search.rows, (0, turn.freed), its_row)
+        for place, column in (turn.freed, last), (turn.place, turn.component):
+            table = table.with_part(*_corner(table, place), column)
+        for place in turn.last, turn.place:
+            rows = pasted(rows, (0, place), jnp.broadcast_to(no_pair(rows), (4, 1, 1)))
         origins = write(write(search.origins, turn.freed, origin), turn.place, line[0])
         record = write(search.record, jnp.where(turn.merging, search.counts.step, steps), line)
-        rows, best = _priced(rule, layout, turn, tables, rows)
-        return _Search(tables, rows, origins, best, record, turn.counts)
+        keys = _priced(rule, layout, turn, table, search.keys)
+        weight = layout.state(turn.component).weight[0, 0]
+        rows, best = _shared_out(turn, weight, rows, keys, width, run)
+        return _Search(table, rows, keys, origins, best, record, turn.counts)
 
-    zero, idle = jnp.zeros_like(count), n - count
+    zero, idle, places = jnp.zeros_like(count), n - count, n + -n % run
     start = _Search(
-        [Blocked.filled(x, n, width) for x in window(inputs, origins[0], 1)],  # valid everywhere
-        [Blocked.filled(zero.reshape(1, 1, 1), n, width)] * 3,
+        Blocked.filled(window(inputs, origins[0], 1), -(-n // width), width),  # valid everywhere
+        jnp.broadcast_to(zero + no_pair(zero), (4, places, 1)),
+        jnp.broadcast_to(zero, (places, 1)),
         origins,
         zero,
         jnp.broadcast_to(zero, (steps + 1, 3)),

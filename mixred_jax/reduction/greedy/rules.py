@@ -287,6 +287,14 @@ class DiagonalRule(MergeRule):
         return _diagonal_moments(mean, variance)
 
 
+class _LineRule(DiagonalRule):
+    """KL between Gaussians of one dimension, where one factor serves in place of two."""
+
+    def pack(self, weights: Array, components: Gaussian) -> _Moments:  # type: ignore[override]
+        diagonal = DiagonalGaussian.unchecked(components.mean, components.covariance[0])
+        return super().pack(weights, diagonal)
+
+
 def merge_rule(divergence: InLanes, components: Family) -> MergeRule:
     """The fastest rule that is exact for a divergence on components in the users' layout."""
     forward, reverse, numbers = (
@@ -297,6 +305,8 @@ def merge_rule(divergence: InLanes, components: Family) -> MergeRule:
     if (forward or reverse) and isinstance(components, Product):
         rules = tuple(merge_rule(divergence, factor) for factor in components.factors)
         return ProductRule(sum(r.operations for r in rules), sum(r.numbers for r in rules), rules)
+    if forward and isinstance(components, Gaussian) and components.mean.shape[-1] == 1:
+        return _LineRule(40, 3 * numbers, elementary=True)
     if (forward or reverse) and isinstance(components, Gaussian):
         d, kind = components.mean.shape[-1], GaussianRule if forward else ReverseGaussianRule
         held = (3 if d <= 16 else 12) * numbers  # a large elimination writes its matrices out

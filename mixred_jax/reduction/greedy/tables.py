@@ -1,5 +1,6 @@
 """A loop's state as the rows of a table, so that one slice, gather or scatter moves all of it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...engine.protocols import Weighted
+from ...numerics.xla.places import Blocked
 
 #: One array ``[numbers, ...]`` for each dtype among the state's leaves.
 Tables: TypeAlias = tuple[Array, ...]
@@ -38,9 +40,13 @@ class Layout:
 
     def state(self, tables: Tables) -> Weighted:
         """Undo `tables`."""
-        return self.state_from(lambda k, start, stop: lax.slice_in_dim(tables[k], start, stop))
+        return self._state_from(lambda k, start, stop: lax.slice_in_dim(tables[k], start, stop))
 
-    def state_from(self, rows_of: Callable[[int, int, int], Array]) -> Weighted:
+    def state_at(self, table: Blocked, block: Array) -> Weighted:
+        """The state in one block."""
+        return self._state_from(functools.partial(table.rows, block))
+
+    def _state_from(self, rows_of: Callable[[int, int, int], Array]) -> Weighted:
         """The state whose leaves are ``rows_of(table's index, start, stop)``."""
         leaves, ends = [], [0] * len(self._dtypes)
         for dtype, event in self._leaves:
