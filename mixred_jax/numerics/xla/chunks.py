@@ -21,6 +21,8 @@ _CACHE_BYTES = 2**20
 ACCELERATOR_BYTES = 2**30
 _VECTOR = 16
 _MOST_CPU_LANES = 128
+#: Numbers for each mixture up to which a CPU takes a batch in lanes, and not one at a time.
+FULL_LANES = _CACHE_BYTES // (_VECTOR // 4) // 8
 
 _FOUND = "mixred_found"
 _KEEP_FOUND = jax.checkpoint_policies.save_only_these_names(_FOUND)

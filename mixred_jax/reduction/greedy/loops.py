@@ -18,7 +18,7 @@ from jax import Array, lax
 from ...engine.protocols import Weighted
 from ...numerics.cholesky import LANES_LIMIT
 from ...numerics.types import Components
-from ...numerics.xla.chunks import choose
+from ...numerics.xla.chunks import FULL_LANES, choose
 from ...numerics.xla.device import in_single_kernel, moved, on_cpu
 from ...numerics.xla.dispatch import Effort
 from ...numerics.xla.lanes import first, flip, pick, slots
@@ -32,6 +32,8 @@ from .tables import Layout
 from .tiles import Tiling, tiled_descent
 
 _MATRIX_LIMIT = 256  # slots up to which a pass over all pairs can be quicker than row minima
+_MATRIX_NUMBERS = 2**20  # that one mixture may hold, where a vector of them is held at once
+_MATRIX_BYTES = 2**17  # of the mixtures in step, up to which several vectors of them are quicker
 _TILES_LIMIT = 20_480  # slots, whose tiles take 1.7 GB in float64
 _LAZY_LIMIT = 2048  # slots; each merge passes over the keys of all pairs
 _VECTOR_BYTES = 32  # with just one vector of pairs, a row's multipliers stay in registers
@@ -41,13 +43,17 @@ _LAUNCHES = 100_000  # operations that are worth launching a rule's kernels one 
 
 def _suits_the_matrix(rule: MergeRule, n: int) -> bool:
     """Row minima price two fifths more pairs, and the passes grow as ``n`` for each pair."""
-    return n <= min(100 + rule.operations // 3, _MATRIX_LIMIT)
+    is_short = n <= min(100 + rule.operations // 3, _MATRIX_LIMIT)
+    return is_short and n * rule.numbers <= _MATRIX_NUMBERS
 
 
 def descent_effort(rule: MergeRule, n: int) -> Effort:
     """What the descent of one mixture of ``n`` slots takes."""
     tiles = Tiling.of(n).keys if n <= _TILES_LIMIT else 0
-    return Effort(n * rule.numbers, n * n * (rule.operations + 20), tiles)
+    held, operations = n * rule.numbers, n * n * (rule.operations + 20)
+    # Full lanes are worth more to the matrix loop than staying in the cache.
+    counted = min(held, FULL_LANES) if _suits_the_matrix(rule, n) else held
+    return Effort(counted, operations, tiles + held - counted)
 
 
 def descend(
@@ -122,8 +128,10 @@ def _one_by_one(rule: MergeRule, steps: int, state: Weighted, until: Until) -> H
 
 
 def _in_step(rule: MergeRule, steps: int, state: Weighted, until: Until) -> History:
-    layout, lanes = Layout(state), state.weight.shape[1]
-    width = _vector(state) if in_single_kernel() else lanes
+    layout, (n, lanes) = Layout(state), state.weight.shape
+    room = _MATRIX_BYTES // (_VECTOR_BYTES * n * (layout.numbers + n // 2))
+    vectors = 4 if room >= 4 else 2 if room >= 2 else 1
+    width = math.gcd(lanes, vectors * _vector(state)) if in_single_kernel() else lanes
 
     def split(x: Array) -> Array:
         return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, width), -2, 0)
