@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..numerics.indexing import Index, indexed, iterated
+from ..numerics.xla.device import fenced
 from ..numerics.xla.lanes import any_nan
 
 Tree = TypeVar("Tree")
@@ -48,13 +49,16 @@ def _is_float(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+@fenced
+def _one_or_nan(ok: Array) -> Array:
+    # Fused with the products, the booleans would keep them from being vectorised.
+    return jnp.where(ok, 1, jnp.nan).astype(jnp.float32)
+
+
 def poison(tree: Tree, ok: Array) -> Tree:
     """Turn the values, and so the gradients, of the lanes that are not ``ok`` into NaN."""
-
-    def spoil(x: Array) -> Array:
-        return x * jnp.where(ok, 1, jnp.nan).astype(x.dtype) if _is_float(x) else x
-
-    return jax.tree.map(spoil, tree)
+    factor = _one_or_nan(ok)
+    return jax.tree.map(lambda x: x * factor.astype(x.dtype) if _is_float(x) else x, tree)
 
 
 def without_nan(result: Result) -> Result:

@@ -88,10 +88,15 @@ def rounding_share(variances: Array) -> float:
     return 2 * _RESOLVED * len(variances) * epsilon(variances)
 
 
-def is_asymmetric(matrix: Array, variances: Array) -> Array:
+@fenced
+def _excess_asymmetry(matrix: Array, variances: Array) -> Array:
     deviation = jnp.sqrt(variances)
     excess = jnp.abs(matrix - transpose(matrix)) - _SLACK * TOLERANCE * outer(deviation, deviation)
-    return over_events(greatest, excess, matrix.ndim - 2) > 0
+    return over_events(greatest, excess, matrix.ndim - 2)
+
+
+def is_asymmetric(matrix: Array, variances: Array) -> Array:
+    return _excess_asymmetry(matrix, variances) > 0
 
 
 def covariance_floor(

@@ -31,16 +31,19 @@ def flip(tree: Tree) -> Tree:
 
 
 _at_once = moved(jnp.transpose)
+_last_two_swapped = moved(jnp.matrix_transpose)
+_all_but_last_reversed = moved(lambda x: jnp.moveaxis(x.T, 0, -1))
 
 
 @moved
 def _in_tiles(x: Array) -> Array:
-    return x.reshape(-1, _TILE, x[0].size).mT.reshape(-1, *x.shape[1:], _TILE)
-
-
-@moved
-def _tiles_reversed(x: Array) -> Array:
-    return x.transpose(*range(x.ndim - 2, -1, -1), x.ndim - 1)
+    # At once, a long stride of a power of two would put all that is read in one set of the cache.
+    first, *rest = core = x.squeeze().shape
+    if first > _TILE and not first % _TILE:
+        tiles = _last_two_swapped(x.reshape(first // _TILE, _TILE, -1)).reshape(-1, *rest, _TILE)
+        return _all_but_last_reversed(tiles).reshape(x.shape[::-1])
+    tiles = _all_but_last_reversed(x.reshape(*core[:-1], -1, _TILE))
+    return _last_two_swapped(tiles.reshape(len(tiles), -1, _TILE)).reshape(x.shape[::-1])
 
 
 def transposed(x: Array) -> Array:
@@ -48,10 +51,8 @@ def transposed(x: Array) -> Array:
     core = tuple(length for length in x.shape if length != 1)
     if len(core) < 2:
         return x.reshape(x.shape[::-1])
-    if not on_cpu() or core[0] % _TILE or core[0] == _TILE or x.size < _LEAST_TILED:
-        return _at_once(x)
-    # At once, a long stride of a power of two would put all that is read in one set of the cache.
-    return _tiles_reversed(_in_tiles(x.reshape(core))).reshape(x.shape[::-1])
+    has_tiles = any(length > _TILE and not length % _TILE for length in (core[0], core[-1]))
+    return _in_tiles(x) if on_cpu() and has_tiles and x.size >= _LEAST_TILED else _at_once(x)
 
 
 def select(condition: Array | bool, if_true: Tree, if_false: Tree) -> Tree:
