@@ -49,12 +49,13 @@ def far_logs_of(mixture: MixtureLike) -> UserArray | None:
     far = getattr(mixture, "far_logs", None)
     if far is None or far.shape != mixture.weights.shape:  # then the weights were replaced
         return None
+    if type(far) is np.ndarray and far.size and not any(far.strides):  # as from `no_far_logs`
+        return far if far.item(0) else None
     if isinstance(far, jax.core.Tracer):
         return far
     if isinstance(far, Array) and (far.size > _MOST_READ or not far.is_fully_addressable):
         return far
-    known = np.asarray(far)
-    return far if (known if any(known.strides) else known.flat[:1]).any() else None
+    return far if np.count_nonzero(np.asarray(far)) else None
 
 
 def is_far(weights: UserArray, far_logs: UserArray) -> UserArray:

@@ -54,17 +54,18 @@ class Padding(NamedTuple):
         return np.arange(self.n).reshape(*[1] * self.axis, -1)
 
     def packed(self, x: UserArray) -> UserArray:
-        if self.n == self.length:
+        n, length, axis = self
+        if n == length:
             return x
-        longer = np.zeros((*x.shape[: self.axis], self.length, *x.shape[self.axis + 1 :]), x.dtype)
-        longer[(slice(None),) * self.axis + (slice(self.n),)] = x
+        shape = x.shape
+        longer = np.zeros((*shape[:axis], length, *shape[axis + 1 :]), x.dtype)
+        longer[(slice(None),) * axis + (slice(n),)] = x
         return longer
 
     def restored(self, x: UserArray, axis: int) -> UserArray:
         """Undo `packed` along an axis."""
-        if self.n == x.shape[axis]:
-            return x
-        return np.asarray(x)[(slice(None),) * axis + (slice(self.n),)]
+        n, length, _ = self
+        return x if n == length else np.asarray(x)[(slice(None),) * axis + (slice(n),)]
 
 
 class Packing(NamedTuple):

@@ -29,6 +29,7 @@ X64_ADVICE = (
 #: The share of a standard deviation by which float32 may move a mean or a sample.
 LARGEST_SHIFT = 0.01
 FLOAT32 = np.finfo(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 
 # The components that float32 is known to suit, by identity, so that each is examined once.
 _harmless: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -36,10 +37,12 @@ _harmless: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionar
 
 def is_truncated(tree: UserTree) -> bool:
     """Whether JAX is about to cut any of these arrays down to float32."""
-    return not x64_enabled() and any(x.dtype == np.float64 for x in jax.tree.leaves(tree))
+    return not x64_enabled() and _FLOAT64 in [x.dtype for x in jax.tree.leaves(tree)]
 
 
 def is_traced(tree: UserTree) -> bool:
+    if type(tree) is np.ndarray:
+        return False
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
@@ -50,7 +53,7 @@ def out_of_float32(x: np.ndarray) -> np.ndarray:
 
 def is_ordinary(x: np.ndarray) -> bool:
     """Whether all entries are positive and far within float32's range, which is quick to see."""
-    return not x.size or (float(x.min()) > 1e-20 and float(x.max()) < 1e20)
+    return np.count_nonzero((x > 1e-20) & (x < 1e20)) == x.size
 
 
 def rounding(x: np.ndarray) -> np.ndarray:
@@ -116,14 +119,14 @@ def _losses(weights: UserArray, components: UserTree, far_logs: UserArray) -> It
             yield Loss("the mass is outside float32's range", lost)
     else:
         live = np.ones(weights.shape, bool)
-    if is_truncated(components):
-        yield from jax.tree.map(_known, components).float32_losses(live)
+    leaves, structure = jax.tree.flatten(components)
+    if is_truncated(leaves):
+        yield from structure.unflatten(map(_known, leaves)).float32_losses(live)
 
 
 def _known(x: UserArray) -> np.ndarray:
     # A traced parameter is float32 already, and unknown. NaN fails every comparison.
-    is_unknown = type(x) is not np.ndarray and is_traced(x)
-    return np.broadcast_to(np.float32("nan"), x.shape) if is_unknown else np.asarray(x)
+    return np.broadcast_to(np.float32("nan"), x.shape) if is_traced(x) else np.asarray(x)
 
 
 def refuse(loss: Loss, name: str = "mixture") -> NoReturn:

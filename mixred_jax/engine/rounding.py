@@ -4,6 +4,7 @@ One light mixture always runs on a rounded shape. A batch, or a heavy mixture, g
 exact shape, until the process has shown that its shapes keep changing.
 """
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -57,12 +58,13 @@ def _fine(count: int) -> int:
 
 
 def _coarse(count: int, ladder: Sequence[int]) -> int:
-    return next((step for step in ladder if step >= count), _fine(count))
+    rung = bisect.bisect_left(ladder, count)
+    return ladder[rung] if rung < len(ladder) else _fine(count)
 
 
 def can_be_packed(leaves: Sequence[UserArray]) -> bool:
     """Whether concrete arrays may pass through the host, and their results lie anywhere."""
-    if any(getattr(x, "committed", False) for x in leaves):
+    if True in [getattr(x, "committed", False) for x in leaves]:
         return False
     is_near = on_cpu() or sum(x.size for x in leaves) <= _MOST_MOVED
     return is_near and jax.sharding.get_abstract_mesh().empty
@@ -123,7 +125,7 @@ class Rounded(NamedTuple):
 
     def size(self, size: int) -> int:
         """The slots of a result that is to have ``size``."""
-        return _coarse(size, [step for step in _COARSE_SIZES if step <= self.lengths[0]])
+        return _coarse(size, _COARSE_SIZES[: bisect.bisect(_COARSE_SIZES, self.lengths[0])])
 
     def run(
         self, job: Job, per_slot: Sequence[PerSlot], slot_axes: SlotAxes, size: int | None
@@ -137,9 +139,12 @@ class Rounded(NamedTuple):
             leaves += [packed(x, each, packing) for x in own]
             structures.append(structure)
         if size is not None:
-            leaves.append(np.full((math.prod(batch),) * rank, size, np.int32))
+            leaves.append(np.full(math.prod(batch), size, np.int32) if batch else np.int32(size))
             structures.append(_LEAF)
-            packings = [*packings, Padding(size, size, rank)]  # which is where `SIZE` points
+            packings = [
+                *packings,
+                Padding(size, self.size(size), rank),
+            ]  # which is where `SIZE` points
         elif self.sized_by is not None:
             packings = [*packings, packings[self.sized_by]]
         compiled = _soon if on_cpu() else _portable

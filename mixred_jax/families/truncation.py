@@ -16,7 +16,7 @@ _BLURRED = 3200 * FLOAT32.eps  # for each dimension, the square of ten widths of
 
 def axis_losses(mean: np.ndarray, variance: np.ndarray, live: np.ndarray) -> Iterator[Loss]:
     """The losses that show along the axes."""
-    if is_ordinary(variance) and (mean * mean < _FAR * variance).all():
+    if is_ordinary(variance) and not np.count_nonzero(mean * mean > _FAR * variance):
         return
     live = live[..., None]
     if (lost := live & out_of_float32(variance)).any():
@@ -40,7 +40,7 @@ def thinness_losses(mean: np.ndarray, covariance: np.ndarray, live: np.ndarray) 
     mixture's thin components are parallel, and apart by more than their width but less than
     float32's floor, since they would fuse.
     """
-    if not (thin := too_thin(covariance, live)).any():
+    if not np.count_nonzero(thin := too_thin(covariance, live)):
         return
     cause = "the covariance is thinner, in a slanted direction, than float32 can hold"
     yield Loss(cause, thin, fatal=False)
