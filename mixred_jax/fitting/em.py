@@ -1,5 +1,6 @@
 """Expectation-maximisation, a chunk of samples at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..families import Product
 from ..families.operations import factors, rebuilt, scales
 from ..mixture import Mixture
 from ..numerics.elementary import epsilon, log, ratio
-from ..numerics.solvers.driver import repeat
+from ..numerics.solvers.driver import on_demand, repeat
 from ..numerics.solvers.fixed_point import with_derivative
 from ..numerics.types import UserTree
 from ..numerics.xla.blocks import sum_over_blocks
@@ -21,7 +22,7 @@ from ..numerics.xla.broadcasting import times
 from ..numerics.xla.chunks import found
 from ..numerics.xla.device import fenced
 from ..numerics.xla.lanes import flip, greatest, total
-from .samples import Chunks, DataSet, Model, chunked, screened
+from .samples import Chunks, DataSet, Model, chunked, for_each_lane, screened
 
 
 class State(NamedTuple):
@@ -191,16 +192,19 @@ def _converge(
     return repeat(advance, first, lambda x: x.lowered & (x.steps < most)).state
 
 
+def _as_fixed_point(model: Model, given: tuple[Chunks, list[Array]], state: State) -> State:
+    weights, parts = state
+    units = State(jnp.where(weights > 0, weights, 1), tuple(flip(scales(flip(x))) for x in parts))
+    return with_derivative(lambda x: em_step(model, x, *given)[1], state, 0, units)
+
+
 def _fit_one(model: Model, start: Mixture, data: DataSet, tolerance: Array, most: Array) -> Fit:
     first = State(ratio(start.weights, start.mass), factors(start.components))
     chunks = chunked(data.parts, data.shares, start.slots)
     state, floors, converged, _, count = found(
         _converge(model, *lax.stop_gradient((first, data, chunks, tolerance)), most)
     )
-    weights, parts = state
-    units = State(jnp.where(weights > 0, weights, 1), tuple(flip(scales(flip(x))) for x in parts))
-    state = with_derivative(lambda x: em_step(model, x, chunks, floors)[1], state, 0, units)
-
+    state = on_demand(functools.partial(_as_fixed_point, model), (chunks, floors), state)
     likelihood = data.mass * _likelihood(model, state, chunks)
     order = jnp.argsort(-lax.stop_gradient(state.weights))
     weights, parts = jax.tree.map(lambda x: x[order], state)
@@ -231,5 +235,5 @@ def maximize(
 
     # An invalid start has become an empty one, which `_fit_one` refuses.
     mixture = Mixture.unchecked(start.weights, start.floored)
-    fit = flip(jax.vmap(one)(*flip((mixture, tolerance, most, weights, parts))))
+    fit = for_each_lane(one, mixture, tolerance, most, weights, parts)
     return Attempt(fit, ok=fit.ok, converged=jnp.ones_like(fit.ok))

@@ -19,7 +19,7 @@ from ..numerics.types import LaneTree, UserTree
 from ..numerics.xla.blocks import sum_over_blocks
 from ..numerics.xla.lanes import flip, pick, select
 from .em import State, climb, em_step, floors_of, log_joint, parameters_of, posterior
-from .samples import Chunks, DataSet, Model, chunked, screened
+from .samples import Chunks, DataSet, Model, chunked, for_each_lane, screened
 from .starts import k_means_start
 
 # EM's steps after a round of merges, while there are components to spare and from then on.
@@ -168,4 +168,4 @@ def best_orders(
         scores, states = lax.map(descent, (both, jnp.array([True, False])))
         return jax.tree.map(lambda x: x[scores.argmax()], states)
 
-    return flip(jax.vmap(one)(*flip(lax.stop_gradient((keys, given, weights, parts)))))
+    return for_each_lane(one, *lax.stop_gradient((keys, given, weights, parts)))

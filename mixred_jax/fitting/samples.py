@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -17,10 +17,11 @@ from ..engine.arrays import as_floats, filled, masked_entries
 from ..engine.packing import Padding
 from ..engine.rounding import can_be_packed, gets_own_code, is_light, rounded_length
 from ..families.operations import factors
-from ..numerics.types import ArrayInput, Shape, UserArray, UserTree
+from ..numerics.types import ArrayInput, LaneTree, Shape, UserArray, UserTree
 from ..numerics.xla.blocks import block_length, in_blocks, longest_block
 from ..numerics.xla.compiled import bounded_jit
 from ..numerics.xla.dispatch import Effort, is_eager
+from ..numerics.xla.lanes import expand, flip, pick
 from . import estimators, gaussians
 from .estimators import Estimator
 
@@ -221,6 +222,14 @@ def screened(model: Model, weights: Array, parts: tuple[Array, ...], dtype: np.d
     weights = jnp.where(weights > 0, weights, 0) * jnp.where(ok, 1, jnp.nan)
     mass = weights.sum()
     return DataSet(usable, (weights / mass).astype(dtype), mass.astype(dtype), ok)
+
+
+def for_each_lane(function: Callable[..., UserTree], *operands: LaneTree) -> LaneTree:
+    """A function of one data set in the users' layout, in lanes."""
+    if jax.tree.leaves(operands)[0].shape[-1] > 1:
+        return flip(jax.vmap(function)(*flip(operands)))
+    # Mapped loops take longer to trace, and need masks.
+    return expand(flip(function(*flip(pick(operands, 0, -1)))), -1)
 
 
 class Chunks(NamedTuple):

@@ -12,10 +12,10 @@ from ..numerics.elementary import ratio
 from ..numerics.solvers.driver import repeat
 from ..numerics.types import LaneTree, UserTree
 from ..numerics.xla.blocks import sum_over_blocks
-from ..numerics.xla.lanes import flip, least_and_index, slots, total
+from ..numerics.xla.lanes import least_and_index, slots, total
 from .em import State, means_of, statistics
 from .estimators import FLOOR, summed, usual_spread
-from .samples import Chunks, DataSet, Model, chunk_places, chunked, screened
+from .samples import Chunks, DataSet, Model, chunk_places, chunked, for_each_lane, screened
 
 _LLOYD_STEPS = 30
 _LLOYD_TOLERANCE = 1e-3  # the relative fall of the inertia below which EM does better
@@ -155,4 +155,4 @@ def starts(
         data = screened(model, weights, parts, jnp.result_type(*parts))
         return k_means_start(jax.random.wrap_key_data(key, impl=kind), model, data, given, size)
 
-    return flip(jax.vmap(one)(*flip(lax.stop_gradient((keys, given, weights, parts)))))
+    return for_each_lane(one, *lax.stop_gradient((keys, given, weights, parts)))
