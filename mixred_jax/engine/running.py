@@ -186,8 +186,10 @@ def _effort(
     lengths: Sequence[int],
 ) -> Effort:
     """What one mixture takes, if the rows had these lengths."""
+    searches = divergence is not None and not divergence.in_lanes().associative
     if stated is not None:
-        return stated(lengths[0]) if callable(stated) else stated
+        effort = stated(lengths[0]) if callable(stated) else stated
+        return effort._replace(iterates=True) if searches else effort
     passes, holds = (x(*lengths) if callable(x) else x for x in (passes, holds))
     components, numbers = rows[0].components, rows[0].components.numbers
     each = divergence.in_lanes().operations(components) if divergence else 20 * numbers
@@ -195,9 +197,10 @@ def _effort(
         each = min(each, 400 + 20 * int(numbers**1.5))
     held = holds + 4 * sum(lengths) * numbers
     if not passes:
-        return Effort(held, sum(lengths) * each)
+        return Effort(held, sum(lengths) * each, iterates=merges and searches)
     pairs = math.prod(lengths[:2]) if len(rows) > 1 else lengths[0] ** 2
-    return Effort(held + 4 * pairs * (len(rows) > 1), passes * pairs * each)
+    held += 4 * pairs * (len(rows) > 1)
+    return Effort(held, passes * pairs * each, iterates=passes > 1 or (merges and searches))
 
 
 @own_settings()

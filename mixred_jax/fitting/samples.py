@@ -107,7 +107,7 @@ class Samples(NamedTuple):
     def effort(self, size: int) -> Effort:
         """So large that a CPU takes one data set at a time, and none waits for a slower one."""
         n, width = self.length, self.width
-        return Effort(max(8 * n * (width + size), 2**18), 200 * n * width * size)
+        return Effort(max(8 * n * (width + size), 2**18), 200 * n * width * size, iterates=True)
 
     def rounded(self, size: int) -> "Samples":
         """In an eager call, padded to a length whose compiled code serves other data too."""

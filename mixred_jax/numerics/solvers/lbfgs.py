@@ -1,8 +1,8 @@
 """Local minima of many small problems in step, with implicit derivatives.
 
-Directions come from optax's L-BFGS. The libraries' own drivers take one problem, and under ``vmap``
-they would pull the objective out of the lane layout. A chart's coordinates are such that a step of
-1 is large, and an objective maps its points to ``[*lanes]``, with values of order 1.
+This is L-BFGS in the lane layout. The libraries' versions take one problem, and under ``vmap`` they
+transpose their whole memory at each step. A chart's coordinates are such that a step of 1 is large,
+and an objective maps its points to ``[*lanes]``, with values of order 1.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,10 @@ from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..elementary import epsilon, ratio
-from ..types import LaneTree
-from ..xla.lanes import greatest, per_component, select, total
+from ..xla.lanes import greatest, select, total
 from . import linear
 from .charts import Chart, Point
 from .driver import CONVERGED, FAILED, RUNNING, implicit, repeat, with_slope_of
@@ -31,12 +30,20 @@ class Minimum(NamedTuple, Generic[Point]):
     converged: Array
 
 
+class _Pair(NamedTuple):
+    """A step, the change of the gradient along it, and one over their product."""
+
+    move: Array
+    turn: Array
+    weight: Array
+
+
 class _Search(NamedTuple):
     x: Array
     value: Array
     gradient: Array
     step: Array  # the next one to try
-    memory: LaneTree
+    memory: _Pair  # the oldest first
     status: Array
 
 
@@ -45,6 +52,21 @@ def _value_and_gradient(
 ) -> tuple[Array, Array]:
     value, pull_back = jax.vjp(lambda x: objective(chart.at(x)), x)
     return value, pull_back(jnp.ones_like(value))[0]
+
+
+def _newton_step(memory: _Pair, scale: Array, gradient: Array) -> Array:
+    """The two-loop recursion: ``gradient`` over the curvature, which is ``1 / scale`` if unseen."""
+
+    def back(x: Array, pair: _Pair) -> tuple[Array, Array]:
+        share = pair.weight * total(pair.move * x)
+        return x - share * pair.turn, share
+
+    def forth(x: Array, given: tuple[_Pair, Array]) -> tuple[Array, None]:
+        pair, share = given
+        return x + (share - pair.weight * total(pair.turn * x)) * pair.move, None
+
+    x, shares = lax.scan(back, gradient, memory, reverse=True)
+    return lax.scan(forth, scale * x, (memory, shares))[0]
 
 
 def minimize(
@@ -57,12 +79,7 @@ def minimize(
 
     ``reach`` guesses, for each coordinate, one over the square root of the curvature.
     """
-    import optax  # a tenth of a second, which most programs need not pay
-
-    origin = chart.origin
-    lbfgs, lanes, eps = optax.scale_by_lbfgs(_MEMORY), origin.shape[1:], epsilon(origin)
-    blank = per_component(lbfgs.init, origin, lanes=lanes)
-    blank = jax.tree.map(lambda x: x + jnp.zeros_like(origin[0], x.dtype), blank)
+    origin, eps = chart.origin, epsilon(chart.origin)
 
     def advance(old: _Search, count: Array) -> _Search:
         x = old.x + old.step
@@ -74,12 +91,20 @@ def minimize(
         better &= jnp.isfinite(value + total(gradient))
 
         # Curvature that is not positive would spoil the memory, so start afresh with a longer step.
-        curved = (end_slope > slope) | (count == 0)
-        history, steepest = select(curved, old.memory, blank), gradient * reach
-        ascent, memory = per_component(lbfgs.update, steepest, history, x / reach, lanes=lanes)
-        steepest *= reach
-        longer = ratio(2 * greatest(jnp.abs(old.step)), greatest(jnp.abs(steepest)))
-        step = -jnp.where(curved, ascent * reach, steepest * longer)
+        curved, steepest = end_slope > slope, gradient * reach
+        move, turn = old.step / reach, (gradient - old.gradient) * reach
+        # This product keeps the search out of `as_routine`, where LLVM takes minutes over it.
+        curvature = jnp.vecdot(move, turn, axis=0, precision=lax.Precision.HIGHEST)
+        latest = _Pair(move, turn, ratio(1, curvature))
+        memory = jax.tree.map(
+            lambda new, kept: jnp.where(curved, jnp.concatenate([kept[1:], new[None]]), 0),
+            latest,
+            old.memory,
+        )
+        longer = ratio(2 * greatest(jnp.abs(old.step)), greatest(jnp.abs(steepest * reach)))
+        afresh = jnp.where(count == 0, jnp.minimum(1, lax.rsqrt(total(steepest**2))), longer)
+        scale = jnp.where(curved, ratio(curvature, total(turn**2)), afresh)
+        step = -reach * _newton_step(memory, scale, steepest)
         step *= jnp.minimum(1, _LONGEST_STEP / greatest(jnp.abs(step)))
 
         moved = _Search(x, value, gradient, step, memory, old.status)
@@ -91,6 +116,7 @@ def minimize(
         return new._replace(status=status)
 
     zero = jnp.zeros_like(origin)
+    blank = _Pair(*(jnp.broadcast_to(x, (_MEMORY, *x.shape)) for x in (zero, zero, zero[0])))
     start = _Search(
         origin, zero[0] + jnp.inf, zero, zero, blank, zero[0].astype(jnp.int32) + RUNNING
     )

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from ..types import Shape, UserTree
-from .chunks import in_lanes, over_batch
+from .chunks import in_lanes, lane_count, over_batch
 from .compiled import bounded_jit
 from .device import on_cpu, planning_for
 from .meshes import batch_sharding, on_each_device, varying_alike
@@ -31,6 +31,7 @@ class Effort(NamedTuple):
     numbers: int
     operations: int
     on_accelerator: int = 0  # further numbers that are held there
+    iterates: bool = False  # so that its code is long, and slow to compile
 
     def footprint(self, itemsize: int) -> int:
         """The bytes that are held, under the plan that is being traced."""
@@ -135,8 +136,21 @@ def run_job(job: Job, operands: tuple, sharding: NamedSharding | None) -> UserTr
     return on_each_device(local, operands, job.batch_shapes, sharding)
 
 
+def _for_the_cpu(function: Callable[..., UserTree]) -> Callable[..., UserTree]:
+    """Compiles a job's function, and in less time if the code is long and needs no lanes."""
+    tuned, soon = (
+        bounded_jit(function, (0, 2), cpu_options(quick_to_compile=x)) for x in (False, True)
+    )
+
+    def run(job: Job, *args: object) -> UserTree:
+        lanes = lane_count(max(math.prod(job.batch_shape), 1), job.effort.footprint(4))
+        return (soon if job.effort.iterates and lanes == 1 else tuned)(job, *args)
+
+    return run
+
+
 _portable = bounded_jit(run_job, (0, 2))
-_tuned = bounded_jit(run_job, (0, 2), cpu_options())
+_tuned = _for_the_cpu(run_job)
 
 
 @functools.cache
@@ -154,7 +168,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_cores(), "mixred")
 
 
-@functools.partial(bounded_jit, static_argnums=(0, 2), eager_options=cpu_options())
+@_for_the_cpu
 def _run_part(job: Job, operands: tuple, length: int, start: int) -> UserTree:
     flat = _flatten(job, operands)
     return _run_flat(job, jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, length), flat))
