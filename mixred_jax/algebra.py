@@ -23,6 +23,7 @@ from .numerics.elementary import interpolated, log
 from .numerics.linalg import diagonal, identity, matmul, matvec, symmetrized, transpose
 from .numerics.types import Components, UserArray
 from .numerics.xla.lanes import expand, flip, select, total
+from .numerics.xla.meshes import on_the_mesh
 from .numerics.xla.settings import own_settings
 
 
@@ -39,7 +40,7 @@ def _of_one_kind(given: Iterable[Mixture], verb: str) -> tuple[list[Mixture], Mo
     pairs = zip(mixtures, widened, strict=True)
     mixtures = [Mixture.unchecked(m.weights, components, m.far_logs) for m, components in pairs]
     on_host = all(isinstance(x, np.ndarray) for x in jax.tree.leaves(mixtures))
-    return mixtures, np if on_host else jnp
+    return (mixtures, np) if on_host else (on_the_mesh(mixtures), jnp)
 
 
 @own_settings()
@@ -67,7 +68,7 @@ def stack(mixtures: Iterable[Mixture]) -> Mixture:
             shape = (*x.shape[:rank], longest - x.shape[rank], *x.shape[rank + 1 :])
             return xp.concatenate([x, xp.broadcast_to(fill, shape).astype(x.dtype)], rank)
 
-        return xp.stack([padded(x) for x in leaves])
+        return xp.concatenate([padded(x)[None] for x in leaves])  # `stack` would refuse a mesh
 
     return jax.tree.map(stacked, Mixture.unchecked(np.zeros(()), filler), *mixtures).checked()
 

@@ -33,7 +33,7 @@ def integration_nodes(pool: Weighted, samples: int = SAMPLES) -> tuple[UserTree,
         ends = jnp.sort((pool.item.mean + deviations * _BREAKS.astype(dtype)).ravel())
         half = jnp.diff(ends)[:, None] / 2
         x = ends[:-1, None] + half * (1 + _ABSCISSAE.astype(dtype))
-        return x.reshape(-1, 1), jnp.log(half * _PANEL_WEIGHTS.astype(dtype)).ravel()
+        return x.ravel()[:, None], jnp.log(half * _PANEL_WEIGHTS.astype(dtype)).ravel()
     # Half go evenly, since a light component may hold most of an integral.
     strata = stratified(normalized(pool.weight) + evenly(pool.weight), samples // 2, least=1)
     x = _mirrored_draws(gathered(pool.item, strata.source))

@@ -1,5 +1,7 @@
 """The arithmetic and the geometric average of densities."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,12 @@ from jax import Array
 from ..divergences import ReverseKL, barycenter
 from ..divergences.base import Barycenter
 from ..engine.arrays import as_floats, filled
-from ..engine.log_weights import far_logs_of, from_logs, is_far
-from ..families.base import screened_rows
+from ..engine.log_weights import far_logs_of, from_logs, is_far, namespace
+from ..engine.rounding import on_host_if_small
+from ..engine.running import apply
+from ..engine.screening import Screened
 from ..mixture import Mixture
-from ..numerics.types import ArrayInput, UserArray
+from ..numerics.types import ArrayInput, Components, UserArray
 from ..numerics.xla.dispatch import is_eager
 from ..numerics.xla.settings import own_settings
 from .sources import Sources, pooled, single_components
@@ -31,19 +35,27 @@ def _checked(weights: ArrayInput, count: int, dtype: np.dtype) -> UserArray:
     return array
 
 
-@jax.jit(static_argnums=3)
+@on_host_if_small
 def _scaled(
-    own: Array, far_logs: Array | None, weights: Array, counts: tuple[int, ...]
-) -> tuple[Array, Array | None]:
-    """The components' weights and far logs, each times its source's weight."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    factor = jnp.where(weights < 0, jnp.nan, weights)[..., owner]
-    plain = jnp.where(factor == 0, 0, own) * factor
+    own: UserArray, far_logs: UserArray | None, weights: UserArray, owner: UserArray
+) -> tuple[UserArray, UserArray | None]:
+    """The components' weights and far logs, each times the weight of the source that owns it."""
+    xp = namespace(own, weights)
+    factor = xp.where(weights < 0, np.nan, weights)[..., owner]
+    plain = xp.where(factor == 0, 0, own) * factor
     if far_logs is None:
         return plain, None
     far = is_far(own, far_logs) & (factor > 0)
-    scaled, logs = from_logs(jnp.where(far, far_logs + jnp.log(jnp.where(far, factor, 1)), 0))
-    return jnp.where(far, scaled, plain), logs
+    scaled, logs = from_logs(xp.where(far, far_logs + xp.log(xp.where(far, factor, 1)), 0))
+    return xp.where(far, scaled, plain), logs
+
+
+def _screened(mixture: Screened) -> tuple[Array, Components]:
+    """Zeros, which become NaN if the mixture is invalid, and components that are all valid."""
+    return jnp.zeros_like(mixture.weights), mixture.components
+
+
+_added = on_host_if_small(operator.add)
 
 
 @own_settings()
@@ -65,12 +77,19 @@ def arithmetic(sources: Sources, weights: ArrayInput = None) -> Mixture:
     """
     mixture, counts = pooled(sources)
     weights = _checked(weights, len(counts), mixture.components.dtype)
-    own, far_logs = _scaled(mixture.weights, far_logs_of(mixture), weights, counts)
+    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    own, far_logs = _scaled(mixture.weights, far_logs_of(mixture), weights, owner)
     average = Mixture(own, mixture.components)
     average = Mixture.unchecked(average.weights, average.components, far_logs)
-    screened = screened_rows(average, "sources", keeps_logs=True)
-    invalid = jnp.where(screened.ok, 0, jnp.nan).astype(screened.weights.dtype)
-    return Mixture.unchecked(own + invalid[..., None], screened.components, far_logs)
+    invalid, components = apply(
+        _screened,
+        {"sources": average},
+        keeps_logs=True,
+        slot_axes=(("", (0,)),),
+        sized_by=0,
+        passes=0,
+    )
+    return Mixture.unchecked(_added(own, invalid), components, far_logs)
 
 
 @own_settings()

@@ -10,7 +10,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mixred_jax as mr
 from mixred_jax.engine import packing, rounding
 from mixred_jax.numerics.xla import compiled
-from tests.support import DATA, arrays, gaussian_mixture, quick, random_arrays, runnalls
+from tests.support import (
+    DATA,
+    arrays,
+    gaussian_mixture,
+    quick,
+    random_arrays,
+    random_mixture,
+    runnalls,
+)
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -109,3 +117,57 @@ def test_the_algebra_of_a_python_loop_shares_its_code():
     with compilations() as seen:
         assert_allclose([step(n)[0] for n in (4, 7, 12)], 1)
     assert not seen
+
+
+def test_a_merge_tree_of_any_length_shares_its_code():
+    def check(n, live):
+        weights, means, covariances = random_arrays(n, (n,), 1)
+        weights[~np.isin(np.arange(n), live)] = 0
+        tree = mr.merge_tree(gaussian_mixture(weights, means, covariances))
+        (pairs, costs), idle = jax.device_get((tree.pairs, tree.costs)), n - len(live)
+        assert_allclose(costs[idle:], runnalls(weights, means, covariances, 1)[1])
+        assert_array_equal(costs[:idle], 0)
+        assert_array_equal(pairs[:idle, 0], pairs[:idle, 1])
+        assert sorted(pairs[idle:, 1]) == list(live[1:])
+        for size in (1, 3, 12):
+            assert_array_equal(
+                tree.cut(size).labels, runnalls(weights, means, covariances, size)[0]
+            )
+
+    check(9, range(9))
+    with compilations() as seen:
+        check(1, [0])
+        check(20, [1, 2, 5, 7, 11, 19])
+        check(150, range(3, 150, 7))  # whose padding is dropped
+    assert not seen
+
+
+def _points(mixture):
+    return np.random.default_rng(0).normal(size=(9 * mixture.slots, 1))
+
+
+SHARING = {
+    "merge_costs": lambda a, b: mr.merge_costs(a),
+    "mixture_divergence": mr.mixture_divergence,
+    "arithmetic": lambda a, b: mr.fusion.arithmetic([a, b]),
+    "hem": mr.classic.hem,
+    "west": lambda a, b: mr.classic.west(a, b.slots),
+    "polish": lambda a, b: mr.polish(a, mr.reduce(a, b.slots)),
+    "fit": lambda a, b: mr.fit(jax.random.key(0), _points(a), 3, max_iterations=5000),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", SHARING)
+def test_other_verbs_share_their_code_and_give_what_a_trace_gives(name):
+    def given(n, m):
+        weights, means, covariances = random_arrays(n, (n,), 1)
+        weights[1], means[1] = 0, np.nan
+        return gaussian_mixture(weights, means, covariances), random_mixture(1, (m,), 1)
+
+    SHARING[name](*given(9, 3))
+    with compilations() as seen:
+        found = [SHARING[name](*given(n, m)) for n, m in ((11, 5), (10, 2), (8, 4))]
+    assert not seen
+    expected = quick(SHARING[name])(*given(8, 4))
+    jax.tree.map(lambda x, y: assert_allclose(x, y, 1e-6, strict=True), found[-1], expected)

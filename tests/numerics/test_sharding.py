@@ -96,6 +96,22 @@ def test_an_explicit_mesh_gathers_nothing(route):
     assert_spread(found, mesh)
 
 
+@pytest.mark.exhaustive
+def test_a_mapped_gradient_may_close_over_a_mixture_on_the_host():
+    mesh, other = cpu_mesh(), random_mixture(1, (3,), 1)
+
+    def loss(mixture):
+        return mr.pairwise(mr.concatenate([mixture, other]), mr.stack([mixture, other])).sum()
+
+    def against_other(mixture):
+        return mr.pairwise(mixture, other).sum()
+
+    with jax.set_mesh(mesh):
+        for function in (loss, against_other):
+            slopes = jax.eval_shape(jax.vmap(jax.grad(function)), spread(MIXTURES, mesh))
+            assert slopes.components.mean.sharding.spec[0] == "batch"
+
+
 def test_automatic_sharding_under_jit_gives_equal_values():
     assert_equal(jax.jit(reduced)(spread(MIXTURES, cpu_mesh(AxisType.Auto))), on_one_device()[1])
 

@@ -17,7 +17,7 @@ from ..types import Shape, UserTree
 from .chunks import in_lanes, lane_count, over_batch
 from .compiled import bounded_jit
 from .device import on_cpu, planning_for
-from .meshes import batch_sharding, on_each_device, varying_alike
+from .meshes import batch_sharding, on_each_device, on_the_mesh, varying_alike
 from .settings import callers_settings
 from .unstable import cpu_options
 from .unstable import is_eager as is_eager
@@ -82,7 +82,7 @@ def _committed_platform(operands: tuple) -> str | None:
 def _dispatch(job: Job, operands: tuple) -> UserTree:
     batch, sharding = math.prod(job.batch_shape), batch_sharding(operands, job.batch_shapes)
     if not (on_cpu() and is_eager()):
-        return _portable(job, operands, sharding)
+        return _portable(job, operands if is_eager() else on_the_mesh(operands), sharding)
     parts = min(batch, batch * job.effort.operations // _WORK_PER_THREAD)
     if parts > 1 and _cores() > 1 and on_one_device(operands):
         return _threaded(job, operands, min(parts, _cores()))

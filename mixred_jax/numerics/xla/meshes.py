@@ -26,6 +26,16 @@ def is_on_a_mesh(x: Any) -> bool:
     return isinstance(x, jax.Array) and not jax.typeof(x).sharding.mesh.empty
 
 
+def on_the_mesh(tree: Any) -> Any:
+    """Replicate constants over an explicit mesh, or ``vmap`` could not join them to its arrays."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes or mesh.manual_axes:
+        return tree
+    return jax.tree.map(
+        lambda x: x if is_on_a_mesh(x) else jax.sharding.reshard(x, PartitionSpec()), tree
+    )
+
+
 def _names(entry: str | tuple[str, ...] | None) -> set[str]:
     return {entry} if isinstance(entry, str) else set(entry or ())
 

@@ -18,6 +18,7 @@ from ...engine.screening import Screened
 from ...engine.units import Quantity
 from ...mixture import Mixture
 from ...numerics.types import ArrayInput, Shape
+from ...numerics.xla.device import fenced
 from ...numerics.xla.lanes import first, least, over_events, slots
 from ..results import REDUCTION_AXES, Reduction, from_history, truncated
 from .composite import composite_rule
@@ -160,7 +161,7 @@ def _merge_costs(mixture: Screened, rule: MergeRule, divergence: InLanes) -> Qua
     # Padding gets a weight, since 0 / 0 would reach the gradient even where it is masked.
     state, unit = packed(rule, mixture.weights, mixture.floored)
     state = state._replace(weight=jnp.where(live, state.weight, 1))
-    costs = all_pairs(rule.cost, state, state) * unit
+    costs = all_pairs(fenced(lambda p, q: rule.cost(p, q)), state, state) * unit
     is_pair = live & live[:, None] & (slots(costs) < slots(live))
     upper = jnp.where(is_pair & ~(costs < 0), costs, 0)
     return upper + upper.swapaxes(0, 1)
