@@ -12,8 +12,6 @@ from jax import Array, lax
 from .xla.broadcasting import apart
 from .xla.settings import custom_jvp
 
-_MOST_FACTORS = 128  # the product of this many mantissas fits in float32
-
 
 def epsilon(x: Array) -> float:
     """The spacing of ``x``'s floating-point type at 1."""
@@ -41,11 +39,11 @@ def larger(x: Array, y: Array) -> Array:
     return jnp.where(y > x, y, x)
 
 
-def _frexp(x: Array) -> tuple[Array, Array]:
-    """``x = mantissa * 2**(exponent - bias)`` with the mantissa within a factor of sqrt(2) of 1."""
-    shift, root = jnp.finfo(x.dtype).nmant, np.sqrt(np.asarray(0.5, x.dtype))
-    start, one = (np.asarray(y, x.dtype).view(bits(x).dtype) for y in (root, 1))
-    moved = bits(x) + (one - start)
+def _frexp(x: Array, lowest: float) -> tuple[Array, Array]:
+    """``x = mantissa * 2**(exponent - bias)`` with the mantissa from ``lowest`` to twice that."""
+    shift = jnp.finfo(x.dtype).nmant
+    start, one = (np.asarray(y, x.dtype).view(f"int{8 * x.dtype.itemsize}") for y in (lowest, 1))
+    moved = bits(x) if lowest == 1 else bits(x) + (one - start)
     mantissa = lax.bitcast_convert_type((moved & ((1 << shift) - 1)) + start, x.dtype)
     # Unlike a signed shift, this one is a single instruction for 64-bit lanes too.
     return mantissa, lax.shift_right_logical(moved, np.asarray(shift, moved.dtype))
@@ -54,32 +52,29 @@ def _frexp(x: Array) -> tuple[Array, Array]:
 def _atanh_tail(z: Array) -> Array:
     """``2 * (atanh(z) - z)`` to rounding, for ``|z| < 0.18``."""
     square = z * z
-    fourth, powers = square * square, range(23 if z.dtype == jnp.float64 else 11, 1, -2)
+    fourth, powers = square * square, range(21 if z.dtype == jnp.float64 else 9, 1, -2)
     # Two series in the fourth power, of which neither waits for the other.
-    even, odd = (jnp.full_like(z, 2 / power) for power in powers[:2])
+    higher, lower = (jnp.full_like(z, 2 / power) for power in powers[:2])
     for power in powers[2::2]:
-        even = even * fourth + 2 / power
-    for power in powers[3::2]:
-        odd = odd * fourth + 2 / power
-    return (even + odd * square) * (square * z)
+        higher, lower = higher * fourth + 2 / power, lower * fourth + 2 / (power - 2)
+    return (lower + higher * square) * (square * z)
 
 
 @custom_jvp
 def log_product(factors: Sequence[Array]) -> Array:
-    """The log of the product of positive, finite factors, by one series.
+    """The log of the product of positive factors, by one series.
 
-    Exponents are summed apart from the mantissas, so the product need not fit in a float. The
-    series also vectorises in float64, where XLA calls the C library once for each element.
+    Exponents are summed apart from the mantissas, so the product need not fit in a float; only
+    twice each factor after the first must. The series also vectorises in float64, where XLA calls
+    the C library once for each element.
     """
-    if len(factors) > _MOST_FACTORS:
-        return log_product(factors[:_MOST_FACTORS]) + log_product(factors[_MOST_FACTORS:])
-    mantissas, exponents = zip(*map(_frexp, factors), strict=True)
-    mantissa = functools.reduce(operator.mul, mantissas)
-    exponent = functools.reduce(operator.add, exponents)
-    if len(factors) > 1:
-        mantissa, carry = _frexp(mantissa)
-        exponent += carry
-    exponent -= (jnp.finfo(mantissa.dtype).maxexp - 1) * (len(factors) + (len(factors) > 1))
+    product, exponents = factors[0], []
+    for factor in factors[1:]:
+        mantissa, exponent = _frexp(product, 1)
+        product = mantissa * factor
+        exponents.append(exponent)
+    mantissa, exponent = _frexp(product, math.sqrt(0.5))
+    exponent += sum(exponents, -(jnp.finfo(mantissa.dtype).maxexp - 1) * len(factors))
     z = apart((mantissa - 1) / (mantissa + 1))
     return math.log(2) * exponent.astype(jnp.int32).astype(z.dtype) + (2 * z + _atanh_tail(z))
 
