@@ -114,12 +114,15 @@ def _eliminate(matrix: Array, right: Array | None) -> list[_Panel]:
     if len(matrix) <= _ROWWISE_LIMIT:
         rows, found = _by_rows(lambda k: system[k, k:], len(matrix))
         return [_Panel(row[None], pivot) for row, pivot in zip(rows, found, strict=True)]
-    smallest, panels = epsilon(matrix) * diagonal(matrix), list[_Panel]()
+    lanes, panels = system.shape[2:], list[_Panel]()
+    if lanes[-1:] > (1,):  # a short last axis would be unrolled, and then not vectorised
+        system = lax.collapse(system, 2)
+    smallest = epsilon(matrix) * diagonal(system[:, : len(matrix)])
     for start in range(0, len(matrix), _PANEL):
         if panels:
             system = _remainder(system, panels[-1])
         panels.append(_next_panel(system[:_PANEL], smallest[start:]))
-    return panels
+    return [_Panel(x.reshape(x.shape[:2] + lanes), y.reshape(len(y), *lanes)) for x, y in panels]
 
 
 @fenced
