@@ -12,7 +12,18 @@ from jax import Array, lax
 
 from .elementary import epsilon, log, ratio
 from .xla.device import fenced, on_cpu
-from .xla.lanes import IN_BOUNDS, at_slots, expand, greatest, pick, slots, take, total, transposed
+from .xla.lanes import (
+    IN_BOUNDS,
+    at_slots,
+    expand,
+    flat_places,
+    greatest,
+    pick,
+    slots,
+    take,
+    total,
+    transposed,
+)
 from .xla.settings import custom_jvp
 
 Tree = TypeVar("Tree")
@@ -120,7 +131,7 @@ def _sum_by_rows(values: Array, labels: Array, names: Array) -> Array:
     if not on_cpu() or not event or math.prod(event) * lanes < _WIDE:
         return _scattered_sum(values, labels, names)
     rows = transposed(values.reshape(-1, n * lanes))
-    places = (labels * lanes + jnp.arange(lanes, dtype=labels.dtype)).ravel()
+    places = flat_places(labels).ravel()
     sums = jnp.zeros((len(names) * lanes, math.prod(event)), values.dtype)
     return transposed(sums.at[places].add(rows, **IN_BOUNDS)).reshape(*event, -1, lanes)
 

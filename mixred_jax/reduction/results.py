@@ -16,7 +16,17 @@ from ..numerics.groups import Groups
 from ..numerics.types import ArrayInput, Components, UserTree
 from ..numerics.xla.chunks import choose
 from ..numerics.xla.device import fenced, on_cpu, unless
-from ..numerics.xla.lanes import least, put, running_total, select, slots, take, take_pair, total
+from ..numerics.xla.lanes import (
+    flat_places,
+    least,
+    put,
+    running_total,
+    select,
+    slots,
+    take,
+    take_pair,
+    total,
+)
 from ..numerics.xla.places import read, write
 from ..numerics.xla.routines import as_routine
 from .carrying import carry, of_the_heaviest, weighted_average
@@ -193,8 +203,7 @@ def _roots_in_turn(own: Array, kept: Array, gone: Array) -> Array:
 
         return lax.scan(step, root, (kept, gone), reverse=True)[0]
 
-    lanes = own.shape[-1]
-    places = [(x * lanes + jnp.arange(lanes, dtype=x.dtype)).ravel() for x in (kept, gone)]
+    places = (flat_places(x).ravel() for x in (kept, gone))
     return as_routine(undone, own.ravel(), *places).reshape(own.shape)
 
 

@@ -171,3 +171,16 @@ def test_other_verbs_share_their_code_and_give_what_a_trace_gives(name):
     assert not seen
     expected = quick(SHARING[name])(*given(8, 4))
     jax.tree.map(lambda x, y: assert_allclose(x, y, 1e-6, strict=True), found[-1], expected)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_an_eager_call_drops_empty_slots_and_puts_them_back(batch, monkeypatch):
+    monkeypatch.setattr(rounding, "_EXACT_SHAPES", 0)
+    weights, means, covariances = random_arrays(0, (*batch, 90), 1)
+    absent = np.random.default_rng(0).random(weights.shape) < 0.8
+    weights[absent], means[absent] = 0, np.nan
+    result = mr.reduce(gaussian_mixture(weights, means, covariances), 3)
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(result))
+    labels = np.asarray(result.labels)
+    for k in np.ndindex(batch):
+        assert_array_equal(labels[k], runnalls(weights[k], means[k], covariances[k], 3)[0])

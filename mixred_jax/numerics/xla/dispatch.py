@@ -23,6 +23,7 @@ from .unstable import cpu_options
 from .unstable import is_eager as is_eager
 
 _WORK_PER_THREAD = 2_000_000  # a thread costs about as much as this many vectorised operations
+_BRIEF = 10**7  # operations of a call up to which quick compiling counts for more than quick code
 
 
 class Effort(NamedTuple):
@@ -137,14 +138,15 @@ def run_job(job: Job, operands: tuple, sharding: NamedSharding | None) -> UserTr
 
 
 def _for_the_cpu(function: Callable[..., UserTree]) -> Callable[..., UserTree]:
-    """Compiles a job's function, and in less time if the code is long and needs no lanes."""
+    """Compiles a job's function, in less time if it is brief, or long code that needs no lanes."""
     tuned, soon = (
         bounded_jit(function, (0, 2), cpu_options(quick_to_compile=x)) for x in (False, True)
     )
 
     def run(job: Job, *args: object) -> UserTree:
-        lanes = lane_count(max(math.prod(job.batch_shape), 1), job.effort.footprint(4))
-        return (soon if job.effort.iterates and lanes == 1 else tuned)(job, *args)
+        batch, effort = max(math.prod(job.batch_shape), 1), job.effort
+        is_serial = effort.iterates and lane_count(batch, effort.footprint(4)) == 1
+        return (soon if is_serial or batch * effort.operations <= _BRIEF else tuned)(job, *args)
 
     return run
 

@@ -145,6 +145,12 @@ def running_total(x: Array) -> Array:
     return single_kernel(lambda x: lax.scan(step, ((x[0] > 0) & False).astype(x.dtype), x)[1])(x)
 
 
+@fenced
+def flat_places(index: Array) -> Array:
+    """Where the slots ``index[k, lanes]`` lie once the slots and the lanes are one axis."""
+    return index * index.shape[-1] + jnp.arange(index.shape[-1], dtype=index.dtype)
+
+
 def at_slots(x: Array, index: Array) -> Any:
     """``x.at[...]`` for one slot, or several, in each lane of ``x[..., n, lanes]``."""
     return x.at[..., index, jnp.arange(x.shape[-1], dtype=index.dtype)]
