@@ -43,7 +43,7 @@ _LAUNCHES = 100_000  # operations that are worth launching a rule's kernels one 
 
 def _suits_the_matrix(rule: MergeRule, n: int) -> bool:
     """Row minima price two fifths more pairs, and the passes grow as ``n`` for each pair."""
-    is_short = n <= min(100 + rule.operations // 3, _MATRIX_LIMIT)
+    is_short = n <= min(108 + rule.operations // 3, _MATRIX_LIMIT)
     return is_short and n * rule.numbers <= _MATRIX_NUMBERS
 
 
