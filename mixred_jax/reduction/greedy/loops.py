@@ -53,7 +53,7 @@ def descent_effort(rule: MergeRule, n: int) -> Effort:
     held, operations = n * rule.numbers, n * n * (rule.operations + 20)
     # Full lanes are worth more to the matrix loop than staying in the cache.
     counted = min(held, FULL_LANES) if _suits_the_matrix(rule, n) else held
-    return Effort(counted, operations, tiles + held - counted)
+    return Effort(counted, operations, tiles + held - counted, iterates=True)
 
 
 def descend(
