@@ -2,9 +2,10 @@
 
 ``python -m bench.verbs [names]`` measures the named rows or groups, or all of them, and prints each
 row as it is done. Nearly all of the run is compiling, so by default a row has one small input and
-two interfaces, the eager call and the jitted gradient. ``--interfaces`` adds ``jit``, ``vmap``,
-``vmap-grad`` and ``padded`` (under ``jit``, with three empty slots for each live one), and
-``--sizes large`` has ten times the components.
+the eager call, and one row for each kind of derivative has the jitted gradient too.
+``--interfaces`` picks from ``eager``, ``grad``, ``jit``, ``vmap``, ``vmap-grad`` and ``padded``
+(under ``jit``, with three empty slots for each live one). ``--sizes large`` has ten times the
+components.
 
 Times are for each mixture of a float32 batch, with processor time in brackets. "Compiling" has a
 figure for each interface. So has "Work", but for the eager call: it is the most memory that the
@@ -30,6 +31,7 @@ from mixred_jax import classic, fusion
 
 SIZE, DIMENSION, BATCH = 6, 3, 96
 INTERFACES = "eager", "grad", "jit", "vmap", "vmap-grad", "padded"
+USUAL = INTERFACES[:2]
 #: An accelerator needs this many times the batch to be busy.
 ACCELERATOR_FACTOR = 64
 KEY = jax.random.key(0)
@@ -206,6 +208,12 @@ GROUPS: dict[str, dict[str, Row]] = {
     },
 }
 ROWS = {name: row for group in GROUPS.values() for name, row in group.items()}
+#: The rows whose gradient is measured by default.
+GRADIENTS = {
+    *("reduce", "merge_tree", "refine:soft", "optimize", "barycenter:Jeffreys", "transport"),
+    *("mixture_divergence", "estimate_divergence", "log_prob", "fit", "chernoff_weights"),
+    *("reduce:SquaredWasserstein", "reduce:GGIW"),
+}
 
 
 def floats(tree: Any) -> list[jax.Array]:
@@ -281,15 +289,17 @@ def remarks(found: dict[str, Measurement]) -> Iterator[str]:
 def table_row(name: str, large: bool, options: argparse.Namespace) -> list[str]:
     row = ROWS[name]
     batch, arguments = arguments_of(row, large, options.factor)
-    found = {way: measure(row.verb, way, arguments) for way in options.interfaces}
+    ways = options.interfaces or (USUAL if name in GRADIENTS else ["eager"])
+    found = {way: measure(row.verb, way, arguments) for way in ways}
 
-    def cell(measurement: Measurement) -> str:
-        return "{} ({})".format(*(duration(seconds / batch) for seconds in measurement[:2]))
+    def cell(way: str) -> str:
+        times = [duration(seconds / batch) for seconds in found.get(way, ())[:2]]
+        return "{} ({})".format(*times) if times else ""
 
     return [
         name,
         f"{batch}×{row.slots[large]}",
-        *map(cell, found.values()),
+        *map(cell, options.interfaces or USUAL),
         " / ".join(f"{m.compiling:.0f}" for m in found.values()),
         " / ".join(f"{m.work / 1e6:.1f}" for m in found.values() if m.work is not None),
         ", ".join(remarks(found)),
@@ -309,14 +319,15 @@ def main() -> None:
     )
     factor = 1 if jax.default_backend() == "cpu" else ACCELERATOR_FACTOR
     parser.add_argument("names", nargs="*", help="rows or groups")
-    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES[:2])
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES)
     parser.add_argument("--sizes", nargs="+", choices=("small", "large"), default=["small"])
     parser.add_argument("--factor", type=float, default=factor, help="scales every batch")
     options = parser.parse_args()
     if unknown := set(options.names) - {*ROWS, *GROUPS}:
         parser.error(f"no such row or group: {', '.join(sorted(unknown))}")
     print_machine()
-    header = "Verb", "Batch×n", *options.interfaces, "Compiling, processor s", "Work, MB", "Remarks"
+    ways = options.interfaces or USUAL
+    header = "Verb", "Batch×n", *ways, "Compiling, processor s", "Work, MB", "Remarks"
     print_table(header, rows(options))
 
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from ..elementary import epsilon, ratio
 from ..xla.lanes import greatest, select, total
+from ..xla.routines import keep_out_of_routines
 from . import linear
 from .charts import Chart, Point
 from .driver import CONVERGED, FAILED, RUNNING, implicit, repeat, with_slope_of
@@ -79,6 +80,7 @@ def minimize(
 
     ``reach`` guesses, for each coordinate, one over the square root of the curvature.
     """
+    keep_out_of_routines()  # in one, LLVM's loop passes can take minutes over this search
     origin, eps = chart.origin, epsilon(chart.origin)
 
     def advance(old: _Search, count: Array) -> _Search:
@@ -93,8 +95,7 @@ def minimize(
         # Curvature that is not positive would spoil the memory, so start afresh with a longer step.
         curved, steepest = end_slope > slope, gradient * reach
         move, turn = old.step / reach, (gradient - old.gradient) * reach
-        # This product keeps the search out of `as_routine`, where LLVM takes minutes over it.
-        curvature = jnp.vecdot(move, turn, axis=0, precision=lax.Precision.HIGHEST)
+        curvature = total(move * turn)
         latest = _Pair(move, turn, ratio(1, curvature))
         memory = jax.tree.map(
             lambda new, kept: jnp.where(curved, jnp.concatenate([kept[1:], new[None]]), 0),

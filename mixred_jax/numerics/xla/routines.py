@@ -1,5 +1,6 @@
 """Tells from a function's primitives whether XLA can compile it into one CPU routine."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -8,7 +9,7 @@ import jax
 from jax import lax
 
 from ..types import LaneTree
-from .device import on_cpu, single_kernel
+from .device import in_single_kernel, on_cpu, single_kernel
 
 Result = TypeVar("Result")
 
@@ -51,13 +52,24 @@ def _is_held(equation: LaneTree) -> bool:
     return name in _HELD
 
 
+class _RefusedError(Exception):
+    """Ends the attempt to trace a routine."""
+
+
+def keep_out_of_routines() -> None:
+    """Make an `as_routine` around the caller run it as it is, without tracing all of it twice."""
+    if in_single_kernel():
+        raise _RefusedError
+
+
 def as_routine(function: Callable[..., Result], *args: LaneTree) -> Result:
     """``function(*args)``, as a `single_kernel` if one can hold it.
 
     The function must use all of its arguments and close over no array.
     """
     routine = single_kernel(function)
-    if on_cpu() and all(map(_is_held, _equations(jax.make_jaxpr(routine)(*args)))):
-        # XLA would move a constant argument into the routine, and then abort as it is unused.
-        return routine(*lax.optimization_barrier(args))
+    with contextlib.suppress(_RefusedError):
+        if on_cpu() and all(map(_is_held, _equations(jax.make_jaxpr(routine)(*args)))):
+            # XLA would move a constant argument into the routine, and then abort as it is unused.
+            return routine(*lax.optimization_barrier(args))
     return function(*args)
