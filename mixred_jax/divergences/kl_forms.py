@@ -41,6 +41,8 @@ from ..numerics.xla.device import unless
 from ..numerics.xla.lanes import join, per_component, pick, total
 from ..numerics.xla.settings import custom_jvp
 
+_MOST_IN_LANES = 16  # dimensions up to which a member's own divergence is quick to compile and run
+
 
 @functools.singledispatch
 def kl(p: Components, q: Components) -> Array:
@@ -95,21 +97,32 @@ def _(p: Gaussian, q: Gaussian) -> Array:
     return _gaussian_kl(minus(p.mean, q.mean), p.covariance, q.covariance)
 
 
+def gains_by_entropy(members: Gaussian) -> bool:
+    """Whether `cost_of_matches` saves more than its own kernels take."""
+    d, lanes = len(members.mean), members.mean.shape[-1]
+    return d > _MOST_IN_LANES or (d > 2 and lanes > 1)
+
+
 def cost_of_matches(members: Gaussian, matches: Gaussian, groups: Groups) -> Array:
-    """The weighted KL of large Gaussians from their groups' moment matches, with no derivative.
+    """The weighted KL of Gaussians from their groups' moment matches, with no derivative.
 
     It is the entropy that matching adds. Where that cancels, each member is priced on its own.
     """
     n, axis, halves = len(groups.weights), groups.axis, groups.weights / 2
-    found = logdet_and_error(join([members.covariance, matches.covariance], axis))
-    before, own_error = pick(found, slice(n), axis)
-    after, error = groups.spread(pick(found, slice(n, None), axis))
+    is_large, both = len(members.mean) > _MOST_IN_LANES, [members.covariance, matches.covariance]
+    if is_large:  # where a second elimination would take seconds to compile
+        found = logdet_and_error(join(both, axis))
+        ours, theirs = pick(found, slice(n), axis), pick(found, slice(n, None), axis)
+    else:
+        ours, theirs = map(logdet_and_error, both)
+    (before, own_error), (after, error) = ours, groups.spread(theirs)
     gain = total(weighted(halves, after - before))
     is_accurate = total(weighted(halves, error + own_error)) <= epsilon(gain) ** (2 / 3) * gain
 
     def by_members() -> Array:
         q = groups.spread(matches)
-        gaps = large_matrices.gaussian_gap(members.mean - q.mean, members.covariance, q.covariance)
+        gap = large_matrices.gaussian_gap if is_large else gaussian_gap
+        gaps = gap(members.mean - q.mean, members.covariance, q.covariance)
         return jnp.where(is_accurate, gain, total(weighted(halves, gaps)))
 
     return unless(is_accurate.all(), gain, by_members)

@@ -16,9 +16,7 @@ from ..numerics.xla.device import on_cpu
 from ..numerics.xla.lanes import select
 from .base import LaneDivergence
 from .in_lanes import Centers, closed_form, keeping_lone_members
-from .kl_forms import cost_of_matches, kl
-
-_MOST_BY_MEMBERS = 16  # dimensions up to which each member's own divergence is quick
+from .kl_forms import cost_of_matches, gains_by_entropy, kl
 
 
 class KL(LaneDivergence):
@@ -69,7 +67,7 @@ class KL(LaneDivergence):
         cost = super().least_cost(components, centers, groups)
         if not isinstance(components, Gaussian) or len(groups.weights) <= 2:
             return cost
-        if not on_cpu() or len(components.mean) <= _MOST_BY_MEMBERS:
+        if not on_cpu() or not gains_by_entropy(components):
             return cost
         return with_slope_of(
             cost_of_matches(*lax.stop_gradient((components, centers, groups))), cost

@@ -1,5 +1,7 @@
 """The floor that keeps singular covariances finite, and the test of what counts as a covariance."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +15,7 @@ from ..numerics.xla.lanes import greatest, least, over_events, slots, total
 TOLERANCE = 1e-3
 _SLACK = 1.02  # so that rounding does not refuse what is right at the tolerance
 _POINT_MASS = 1e-6  # the variance given where there is none, relative to the axis's typical one
+_MOST_BY_ENTRIES = 8  # dimensions up to which a test is one kernel, which writes no matrix
 _RESOLVED = 8  # a pivot above this many roundings of its variance is left alone
 
 
@@ -90,9 +93,17 @@ def rounding_share(variances: Array) -> float:
 
 @fenced
 def _excess_asymmetry(matrix: Array, variances: Array) -> Array:
-    deviation = jnp.sqrt(variances)
-    excess = jnp.abs(matrix - transpose(matrix)) - _SLACK * TOLERANCE * outer(deviation, deviation)
-    return over_events(greatest, excess, matrix.ndim - 2)
+    deviation, tolerance = jnp.sqrt(variances), _SLACK * TOLERANCE
+    if len(matrix) > _MOST_BY_ENTRIES:
+        excess = jnp.abs(matrix - transpose(matrix)) - tolerance * outer(deviation, deviation)
+        return over_events(greatest, excess, matrix.ndim - 2)
+    deviations = jnp.unstack(deviation)
+    excesses = (
+        jnp.abs(matrix[i, j] - matrix[j, i]) - tolerance * deviations[i] * other
+        for i in range(len(matrix))
+        for j, other in enumerate(deviations[:i])
+    )
+    return functools.reduce(jnp.maximum, excesses, jnp.zeros_like(deviations[0]))
 
 
 def is_asymmetric(matrix: Array, variances: Array) -> Array:
@@ -107,9 +118,11 @@ def covariance_floor(
     def repair() -> tuple[Array, Array, Array]:
         scale, negative = _filled(means, variances, live)
         rounding = rounding_share(variances)
-        rungs = jnp.asarray([rounding, _SLACK * TOLERANCE + rounding], scale.dtype)[:, None, None]
-        trials = (scale - variances)[:, None] + rungs * scale[:, None]
-        rounded, tolerable = is_resolved(symmetric[:, :, None] + diagonal_matrix(trials))
+        rungs = jnp.asarray([rounding, _SLACK * TOLERANCE + rounding], scale.dtype)
+        rounded, tolerable = lax.map(
+            lambda rung: is_resolved(symmetric + diagonal_matrix(scale - variances + rung * scale)),
+            rungs,
+        )
         share = jnp.where(resolved > 0, 0, 2 * jnp.where(rounded, rungs[0], rungs[1]))
         lift = jnp.where(variances > 0, share * scale, scale * strength - variances)
         indefinite = negative | ~(tolerable | (resolved > 0))

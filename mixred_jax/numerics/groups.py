@@ -31,6 +31,7 @@ Tree = TypeVar("Tree")
 _LONGEST_SUM = 4096
 _MASKING_LIMIT = 12  # up to this many groups, a vector pass for each beats a scalar scatter
 _CHOOSING_LIMIT = 16  # and up to this many, it beats a gather
+_FEW_LANES = 8  # up to which LLVM unrolls the loop over them, and then does not vectorise it
 _WIDE = 32  # numbers in one slot of all lanes, from which vectors of them pay
 _ACCELERATOR_MASKING_LIMIT = 256  # where a scatter adds in no fixed order
 
@@ -117,7 +118,7 @@ def _total(values: Array, labels: Array | None, count: int, axis: int) -> Array:
 def _is_masked(count: int, values: Array) -> bool:
     if not on_cpu():
         return count <= _ACCELERATOR_MASKING_LIMIT
-    return count <= _MASKING_LIMIT and values.shape[-1] > 1
+    return count <= _MASKING_LIMIT and values.shape[-1] > _FEW_LANES
 
 
 def _scattered_sum(values: Array, labels: Array, names: Array) -> Array:

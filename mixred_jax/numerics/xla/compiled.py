@@ -50,7 +50,7 @@ def bounded_jit(
         try:
             return compiled(tuple([args[k] for k in static_argnums]), tuple(kinds))(*arrays)
         except jax.errors.JaxRuntimeError as error:
-            unknown = [name for name in options if f"option: '{name}'" in str(error)]
+            unknown = [name for name in options if name in str(error)]
             if not unknown:
                 raise
         del options[unknown[0]]  # a newer XLA has dropped it

@@ -39,7 +39,7 @@ _all_but_last_reversed = moved(lambda x: jnp.moveaxis(x.T, 0, -1))
 def _in_tiles(x: Array) -> Array:
     # At once, a long stride of a power of two would put all that is read in one set of the cache.
     first, *rest = core = x.squeeze().shape
-    if first > _TILE and not first % _TILE:
+    if not first % _TILE:
         tiles = _last_two_swapped(x.reshape(first // _TILE, _TILE, -1)).reshape(-1, *rest, _TILE)
         return _all_but_last_reversed(tiles).reshape(x.shape[::-1])
     tiles = _all_but_last_reversed(x.reshape(*core[:-1], -1, _TILE))
@@ -51,7 +51,7 @@ def transposed(x: Array) -> Array:
     core = tuple(length for length in x.shape if length != 1)
     if len(core) < 2:
         return x.reshape(x.shape[::-1])
-    has_tiles = any(length > _TILE and not length % _TILE for length in (core[0], core[-1]))
+    has_tiles = not (core[0] % _TILE and core[-1] % _TILE)
     return _in_tiles(x) if on_cpu() and has_tiles and x.size >= _LEAST_TILED else _at_once(x)
 
 

@@ -73,6 +73,8 @@ def cpu_options(*, quick_to_compile: bool = False) -> dict[str, object]:
     options: dict[str, object] = {
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        # Scratch memory beyond 32 MB is mapped afresh for each call, at a fault for each page.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     }
     if quick_to_compile and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False

@@ -1,4 +1,4 @@
-"""The cost of matching the moments of large Gaussians, in its quick form and where that cancels."""
+"""The cost of matching the moments of Gaussians, in its quick form and where that cancels."""
 
 import jax
 import numpy as np
@@ -10,8 +10,9 @@ from tests.support import gaussian_mixture, quick, random_arrays
 
 
 @pytest.mark.exhaustive
-def test_the_cost_keeps_its_digits_and_its_gradient():
-    weights, means, covariances = random_arrays(0, (2, 4), 41)
+@pytest.mark.parametrize("d", [3, 41])
+def test_the_cost_keeps_its_digits_and_its_gradient(d):
+    weights, means, covariances = random_arrays(0, (8, 4), d)
     covariances[1], means[1] = covariances[1, 0], means[1] * 1e-9
 
     def costs(means):
