@@ -68,6 +68,7 @@ def awkward(lanes, n, d):
     means[3, 0], weights[3], covariances[3, 0] = 0, 1e-3 + 1e-5 * weights[3], 40 * np.eye(d)
     weights[3, 0] = 1
     weights[4:5] = 0
+    weights[8:] *= rng.uniform(size=weights[8:].shape) < 0.5  # so that no lane of a vector is full
     return weights, means, covariances
 
 
@@ -91,13 +92,17 @@ def check(history, inputs, sizes):
 @pytest.mark.parametrize(
     ("lanes", "n", "d", "device", "setting", "expected"),
     [
-        (8, 13, 2, "cpu", None, ["matrix_descent", True]),
+        (12, 13, 2, "cpu", None, ["matrix_descent", True]),
         (5, 75, 2, "cpu", None, ["row_descent", True]),
         (5, 11, 9, "cpu", None, ["row_descent", True]),
         (5, 12, 42, "cpu", None, ["lazy_descent", False]),
         (5, 2, 1, "gpu", None, ["tiled_descent", False]),
         (5, 70, 2, "gpu", (tiles, "ACCELERATOR_BYTES", 50_000), ["tiled_descent", False]),
         (5, 23, 2, "gpu", (loops, "_TILES_LIMIT", 0), ["row_descent", False]),
+        *(
+            pytest.param(*case, "cpu", None, ["matrix_descent", True], marks=pytest.mark.exhaustive)
+            for case in [(8, 2, 1), (32, 24, 1), (8, 110, 3), (8, 9, 14)]
+        ),
         pytest.param(
             *(5, 7, 41, "cpu", (loops, "_LAZY_LIMIT", 0), ["row_descent", False]),
             marks=pytest.mark.exhaustive,
@@ -135,14 +140,19 @@ def test_each_loop_makes_the_oracles_merges_until_it_is_told_to_end(
     check(run_until(none + n, bar, required), inputs, n - steps)
 
 
-def test_a_step_of_the_row_loop_copies_nothing_as_long_as_the_slots(on_the_cpu):
-    weights, *rest = random_arrays(0, (1, 1008), 1)
+@pytest.mark.parametrize(("lanes", "n", "step"), [(1, 1008, "results"), (4, 101, "_changed_rows")])
+def test_a_step_copies_no_table(lanes, n, step, on_the_cpu):
+    weights, *rest = random_arrays(0, (lanes, n), 1)
     run, components = descent(*rest)
     text = quick(run).lower(weights, components, Until()).compile().as_text()
-    (block,) = (x.strip() for x in text.split("\n\n") if "to_apply=%note" in x)
-    (turn,) = (x for x in text.split("\n\n") if f"body={block.split()[0]}," in x)
-    for shape in re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", block + turn):
-        assert np.prod([int(size) for size in shape.split(",")]) < 100
+    parts = {part.split()[0]: part for part in text.split("\n\n") if part.strip()}
+    waiting = [part for part in parts.values() if f"to_apply=%{step}" in part]
+    assert waiting
+    while waiting:
+        part = waiting.pop()
+        waiting += [parts[name] for name in re.findall(r"(?:body|to_apply)=(%[\w.-]+)", part)]
+        for shape in re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", part):
+            assert np.prod([int(size) for size in shape.split(",")]) < 1000
 
 
 @pytest.mark.parametrize("divergence", [mr.KL(), mr.ReverseKL()], ids=repr)

@@ -1,20 +1,20 @@
 """The greedy descent of short mixtures in step, one in each lane of a vector.
 
-The components fill the first places of a table, and the last one moves into the place that a step
-frees. So a step prices only what is left, and passes over a triangle of keys that shrinks.
-
-An empty place has the least of all keys with itself, so each lane first drops its padding.
+The live components fill the first places of a table, and the last one moves into the place that a
+merge frees. So a step prices only what is left, and passes over a triangle of keys that shrinks.
+A lane with fewer components than the others idles until they have caught up.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ...engine.protocols import Weighted
 from ...numerics.xla.device import fenced, moved
-from ...numerics.xla.lanes import greatest, least, slots
+from ...numerics.xla.lanes import first, greatest, least, slots
 from ...numerics.xla.places import Blocked, cut, pasted, read
 from .merges import History, Until, cost_of, key_of, merged, no_pair
 from .rules import MergeRule
@@ -24,7 +24,6 @@ State = TypeVar("State")
 
 _TILE = 4  # places on a side of the square of keys that a pass takes at once
 _ROW = 1 << 10  # two places go in one integer, as ``row * _ROW + column``
-_EMPTY = 0  # the key of an empty place with itself; those of pairs are raised by one
 
 
 class _Search(NamedTuple):
@@ -34,9 +33,12 @@ class _Search(NamedTuple):
     keys: Array  # [places, places, lanes, 1], of which the tiles up to the diagonal count
     kept: Array  # the places of the last merge, whose keys are out of date
     gone: Array
-    count: Array  # of the places in use
+    in_use: Array  # how many places
     record: Array  # [steps, 3, lanes, 1]: kept, gone and key
     going: Array
+
+
+_block = moved(Blocked.block)
 
 
 def _each_lane(lanes: int, step: Callable[[Array, State], State], state: State) -> State:
@@ -63,12 +65,12 @@ def _placed(table: Blocked, sources: list[Tables], places: list[Array]) -> Block
     return _each_lane(table.width, copy, table)
 
 
-def _priced(rule: MergeRule, layout: Layout, search: _Search, first: Array, stop: Array) -> Array:
-    """The keys with new rows from ``first`` to ``stop``."""
+def _priced(rule: MergeRule, layout: Layout, search: _Search, start: Array, stop: Array) -> Array:
+    """The keys with new rows from ``start`` to ``stop``."""
 
     @fenced
     def keys_of(one: Weighted, table: Blocked, place: Array) -> Array:
-        return key_of(rule.cost(one, layout.state_at(table, place)))[None, None] + 1
+        return key_of(rule.cost(one, layout.state_at(table, place)))[None, None]
 
     def price(row: Array, keys: Array) -> Array:
         one = moved(layout.state_at)(search.table, row)
@@ -76,22 +78,20 @@ def _priced(rule: MergeRule, layout: Layout, search: _Search, first: Array, stop
         def pair(place: Array, keys: Array) -> Array:
             return pasted(keys, (row, place), keys_of(one, search.table, place))
 
-        own = jnp.where(one.weight > 0, no_pair(keys), _EMPTY)
-        keys = pasted(keys, (row, row), own[None, None])
-        return lax.fori_loop(0 * row, jnp.minimum(row, search.count), pair, keys)
+        return lax.fori_loop(0 * row, jnp.minimum(row, search.in_use), pair, keys)
 
-    return lax.fori_loop(first, stop, price, search.keys)
+    return lax.fori_loop(start, stop, price, search.keys)
 
 
 @fenced
 def _changed_rows(keys: Array, kept: Array, gone: Array, count: Array) -> tuple[list[Array], Array]:
     """The rows of the component that moved and of the new one, each negative in its own place."""
-    last, new = (cut(keys, (row,), (1,)) for row in (count, len(keys) - 1))
-    place, never = slots(last[0]), no_pair(keys)
-    last = jnp.where(place == gone, cut(keys, (count, count), (1, 1)) | ~never, last)
-    new = jnp.where(place == kept, jnp.where(kept == gone, never, -1), new)
+    place, rows = slots(keys[0]), []
+    for row, own in (count, gone), (len(keys) - 1, kept):
+        marked = jnp.where(place == own, -1, cut(keys, (row,), (1,)))
+        rows.append(jnp.where(place < count, marked, no_pair(keys)))
     # Whoever waits for the count writes after these reads, so that XLA need not copy the keys.
-    return [jnp.where(place < count, row, never) for row in (last, new)], count
+    return rows, count
 
 
 @fenced
@@ -100,12 +100,12 @@ def _updated_tile(keys: Array, rows: list[Array], i: Array, j: Array) -> Array:
     for row in rows:
         across, down = cut(row, (0, j), (1, _TILE)), cut(row.swapaxes(0, 1), (i,), (_TILE,))
         tile = jnp.where(across < 0, down, jnp.where(down < 0, across, tile))
-    return tile & no_pair(tile)
+    return tile & no_pair(tile)  # which is what the mark, on the diagonal, becomes
 
 
 def _passed_over(search: _Search) -> tuple[Array, Array, Array]:
     """The keys brought up to date, each lane's least, and the corner of its tile."""
-    rows, count = _changed_rows(search.keys, search.kept, search.gone, search.count)
+    rows, count = _changed_rows(search.keys, search.kept, search.gone, search.in_use)
     never, lanes = no_pair(search.keys), search.table.width
     keys = pasted(search.keys, (count,), jnp.broadcast_to(never, rows[0].shape))
     keys = pasted(keys, (count & -_TILE, count), jnp.broadcast_to(never, (_TILE, 1, lanes, 1)))
@@ -143,43 +143,47 @@ def _two_places(both: Array) -> tuple[Array, Array]:
     return both >> (_ROW.bit_length() - 1), both & (_ROW - 1)
 
 
+def _live_first(inputs: Tables, live: Array, places: int) -> tuple[Blocked, Array]:
+    """The table, and how many of its places are live in each lane."""
+    origins = slots(live) + jnp.zeros_like(live, no_pair(inputs[0]).dtype)
+    parts = *(x.swapaxes(0, 1)[..., None] for x in inputs), origins[:, None]
+    table = Blocked(tuple(jnp.pad(x, [(0, places - len(x))] + [(0, 0)] * 3) for x in parts))
+
+    def close_up(slot: Array, carry: tuple[Blocked, Array]) -> tuple[Blocked, Array]:
+        table, counts = carry
+        return _placed(table, [_block(table, slot)], [counts]), counts + read(live, slot)
+
+    start, stop = first(~live).min(), greatest(jnp.where(live, slots(live) + 1, 0)).max()
+    return lax.fori_loop(start, stop, close_up, (table, start + 0 * origins[0]))
+
+
 def matrix_descent(
     rule: MergeRule, layout: Layout, steps: int, inputs: Tables, until: Until
 ) -> History:
     """The descent from tables ``[numbers, n, lanes]``, which goes on until all lanes have ended."""
     live = layout.state(inputs).weight[..., None] > 0
-    (n, lanes, _), never = live.shape, no_pair(layout.state(inputs).weight)
-    spare, extent = n + -n % _TILE, greatest(jnp.where(live, slots(live) + 1, 1)).max()
-    until = Until(*(x[:, None] for x in until))
+    (n, lanes, _), until = live.shape, jax.tree.map(lambda x: x[:, None], until)
+    spare = n + -n % _TILE
+    table, counts = _live_first(inputs, live, spare + 1)
+    most, zero = counts.max().astype(jnp.int32), 0 * counts
 
     def take_step(search: _Search) -> _Search:
-        table, count = search.table, search.count
-        rows = jnp.where(count == extent, 0, spare), jnp.where(count == extent, count, spare + 1)
+        table, count = search.table, search.in_use
+        rows = jnp.where(count == most, 1, spare), jnp.where(count == most, count, spare + 1)
         keys, key, corner = _passed_over(search._replace(keys=_priced(rule, layout, search, *rows)))
-        kept, gone = _places_of(keys, key, corner)
+        step, idle = n - count, count > counts
+        kept, gone = (jnp.where(idle, count - 1, x) for x in _places_of(keys, key, corner))
         p, q = _pair_at(table, kept, gone)
-        lower, upper = jnp.minimum(p[-1], q[-1]), jnp.maximum(p[-1], q[-1])
-        new = *layout.tables(merged(rule, layout.state(p), layout.state(q))), lower
-        table = _placed(table, [new, moved(Blocked.block)(table, count - 1)], [kept, gone])
-        step, key = n - count, jnp.maximum(key - 1, 0)
-        record = pasted(search.record, (step,), jnp.concatenate([lower, upper, key[None]])[None])
-        going = ~(until.ends(step, cost_of(key)) | (step + 1 >= until.steps)).all()
+        line = jnp.minimum(p[-1], q[-1]), jnp.maximum(p[-1], q[-1]), jnp.where(idle, 0, key)[None]
+        new = *layout.tables(merged(rule, layout.state(p), layout.state(q))), line[0]
+        table = _placed(table, [new, _block(table, count - 1)], [kept, gone])
+        record = pasted(search.record, (step,), jnp.concatenate(line)[None])
+        going = ~(until.ends(step, cost_of(line[2][0])) | (step + 1 >= until.steps)).all()
         return _Search(table.with_part(spare, 0, new), keys, kept, gone, count - 1, record, going)
 
-    def with_spare(x: Array) -> Array:
-        return jnp.pad(x, [(0, spare + 1 - n), *[(0, 0)] * (x.ndim - 1)])
-
-    zero = jnp.broadcast_to(0 * extent.astype(never.dtype), (lanes, 1))
-    tables = *(x.swapaxes(0, 1)[..., None] for x in inputs), (slots(live) + zero)[:, None]
-    start = _Search(
-        Blocked(tuple(map(with_spare, tables))),
-        jnp.broadcast_to(zero + never, (spare + 1, spare + 1, lanes, 1)),
-        zero - 1,
-        zero - 1,
-        extent,
-        jnp.broadcast_to(zero, (steps, 3, lanes, 1)),
-        n - extent < until.steps.max(),
-    )
+    keys = jnp.broadcast_to(zero + no_pair(zero), (spare + 1, spare + 1, lanes, 1))
+    record = jnp.broadcast_to(zero, (steps, 3, lanes, 1))
+    start = _Search(table, keys, zero - 1, zero - 1, most, record, n - most < jnp.max(until.steps))
     record = lax.while_loop(lambda search: search.going, take_step, start).record
     kept, gone, key = (record[:, k, :, 0] for k in range(3))
     return History(kept.astype(jnp.int32), gone.astype(jnp.int32), cost_of(key))

@@ -211,7 +211,7 @@ def _shared_out(
 
     zero = turn.counts.live * 0
     never, first = (jnp.broadcast_to(zero + x, (width, 1)) for x in (no_pair(zero), 0))
-    start = zero, rows, *[_Least(never, first, never)] * 2
+    start: tuple = zero, rows, *[_Least(never, first, never)] * 2
     _, rows, *minima = lax.while_loop(lambda carry: carry[0] < turn.counts.live, share, start)
     row, best = results(turn, weight, rows, keys, minima)
     return pasted(rows, (0, turn.place), row), best
