@@ -150,10 +150,10 @@ _TREE_AXES: SlotAxes = (
 def _cut(
     mixture: Screened, pairs: Array, size: int, wanted: Array | int, divergence: InLanes
 ) -> Reduction:
-    history, steps = History(*pairs, jnp.zeros_like(pairs[0])), len(mixture.weights) - wanted
-    if isinstance(steps, int):
-        history = History(*(x[: max(steps, 0)] for x in history))
-    return from_history(mixture, truncated(history, steps), size, divergence)
+    steps = len(mixture.weights) - wanted
+    kept, gone = pairs[:, : max(steps, 0)] if isinstance(steps, int) else pairs
+    history = truncated(History(kept, gone, jnp.zeros_like(kept)), jnp.asarray(steps, jnp.int32))
+    return from_history(mixture, history, size, divergence)
 
 
 def _merge_tree(mixture: Screened, rule: MergeRule, divergence: InLanes) -> MergeTree:

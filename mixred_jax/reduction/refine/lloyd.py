@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -73,7 +73,7 @@ def refine(
         transport.require_solvable(mixture.slots, start.slots)
     smoothing = transport.smoothing(temperature, divergence)
     kernel: Callable[..., Reduction] = _refine
-    settings = {}
+    settings: dict[str, Any] = {}
     if smoothing or keep_weights:
         kernel, settings = refine_softly, {"keep_weights": bool(keep_weights)}
     return apply(
