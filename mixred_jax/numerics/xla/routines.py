@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 
 from ..types import LaneTree
 from .device import in_single_kernel, on_cpu, single_kernel
+from .unstable import LINKS_ROUTINES
 
 Result = TypeVar("Result")
 
@@ -26,7 +28,7 @@ _MOVES = """
     transpose unstack
 """
 _CONTROL = "closed_call cond custom_jvp_call custom_vmap_call jit scan while xla_metadata_value"
-_HELD = frozenset((_ARITHMETIC + _MOVES + _CONTROL).split())
+_HELD = frozenset((_ARITHMETIC + _MOVES + _CONTROL + " scatter" * LINKS_ROUTINES).split())
 _REDUCTIONS = frozenset(f"reduce_{name}" for name in ("and", "max", "min", "or", "sum"))
 _LONGEST_REDUCTION = 1024  # numbers; XLA hands larger ones to a library
 
@@ -60,6 +62,19 @@ def keep_out_of_routines() -> None:
     """Make an `as_routine` around the caller run it as it is, without tracing all of it twice."""
     if in_single_kernel():
         raise _RefusedError
+
+
+def with_loops_rolled(result: Result) -> Result:
+    """``result``, from a routine in which LLVM unrolls no loop.
+
+    It would unroll a loop over one vector and leave it scalar, which takes twice as long. XLA
+    turns that off for a scatter, and so for the whole of a routine that it links one into.
+    """
+    if not (LINKS_ROUTINES and in_single_kernel()):
+        return result
+    (first, *rest), structure = jax.tree.flatten(result)
+    corner = (np.zeros(2, np.int32),) * first.ndim
+    return structure.unflatten([first.at[corner].set(first[corner]), *rest])
 
 
 def as_routine(function: Callable[..., Result], *args: LaneTree) -> Result:

@@ -64,6 +64,10 @@ def _eagerness() -> Callable[[], bool]:
 is_eager = _eagerness()
 
 
+#: Whether XLA builds a routine by linking its ordinary kernels, which may then include a scatter.
+LINKS_ROUTINES = jax.__version_info__ >= (0, 12, 1)
+
+
 def cpu_options(*, quick_to_compile: bool = False) -> dict[str, object]:
     """For XLA's CPU compiler: wide vectors, and no threads within a kernel.
 

@@ -22,7 +22,7 @@ from ...numerics.xla.chunks import FULL_LANES, choose
 from ...numerics.xla.device import in_single_kernel, moved, on_cpu
 from ...numerics.xla.dispatch import Effort
 from ...numerics.xla.lanes import first, flip, pick, slots
-from ...numerics.xla.routines import as_routine
+from ...numerics.xla.routines import as_routine, with_loops_rolled
 from .lazy import lazy_descent
 from .matrix import matrix_descent
 from .merges import History, Until, packed
@@ -86,7 +86,11 @@ def _descend(
         is_full = lanes % _vector(state) == 0
         in_step = on_cpu() and is_full and _suits_the_matrix(rule, n) and not _is_large(state)
         loop = functools.partial(_in_step if in_step else _one_by_one, rule, steps)
-        kept, gone, cost = as_routine(loop, state, until._replace(cost=until.cost / unit))
+        kept, gone, cost = as_routine(
+            lambda *given: with_loops_rolled(loop(*given)),
+            state,
+            until._replace(cost=until.cost / unit),
+        )
     cost = jnp.where(cost > 0, cost * unit, 0)
     made = slots(cost) < first(until.ends(slots(cost), cost))
     return History(jnp.where(made, kept, gone), gone, jnp.where(made, cost, 0))
