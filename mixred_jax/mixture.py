@@ -71,7 +71,7 @@ class Mixture(eqx.Module):
         for x in filter(np.ma.isMaskedArray, leaves):
             weights = namespace(weights).where(masked_entries(x, len(shape)), 0, weights)
         # Always a new object, since `float32_loss` knows components by their identity.
-        components = structure.unflatten([filled(x, np.nan) for x in leaves])
+        components = jax.tree.unflatten(structure, [filled(x, np.nan) for x in leaves])
         fits = far_logs is not None and far_logs.shape == shape  # as from `dataclasses.replace`
         far_logs = far_logs if fits else no_far_logs(weights)
         vars(self).update(weights=weights, components=components, far_logs=far_logs)

@@ -181,6 +181,6 @@ class SparseShortcut:
             for k, over in enumerate(leaf_axes(result, self.slot_axes)):
                 if over != (SIZE,):
                     leaves[k] = restored(leaves[k], over, [packing], 1)
-            return structure.unflatten(leaves), status
+            return jax.tree.unflatten(structure, leaves), status
 
         return lax.cond(count[:, -1].max() <= self.length, short, lambda: run(*chunk))

@@ -121,7 +121,7 @@ def _losses(weights: UserArray, components: UserTree, far_logs: UserArray) -> It
         live = np.ones(weights.shape, bool)
     leaves, structure = jax.tree.flatten(components)
     if is_truncated(leaves):
-        yield from structure.unflatten(map(_known, leaves)).float32_losses(live)
+        yield from jax.tree.unflatten(structure, map(_known, leaves)).float32_losses(live)
 
 
 def _known(x: UserArray) -> np.ndarray:

@@ -160,7 +160,7 @@ class Rounded(NamedTuple):
             if over:
                 found[k] = restored(found[k], over, packings, rank)
         *results, status = [x.reshape(batch + x.shape[1:]) for x in found] if batch else found
-        return form.structure.unflatten(put_beside(results, like)), status
+        return jax.tree.unflatten(form.structure, put_beside(results, like)), status
 
 
 @jax.tree_util.register_static
@@ -176,7 +176,9 @@ def _on_leaves(
     job: Job, structures: tuple[PyTreeDef, ...], slot_axes: SlotAxes, *leaves: Array
 ) -> tuple[list[Array], _Form]:
     """A job from leaves to leaves, since pytrees would take as long as a small kernel."""
-    result, status = run_job(job, jax.tree_util.treedef_tuple(structures).unflatten(leaves), None)
+    result, status = run_job(
+        job, jax.tree.unflatten(jax.tree_util.treedef_tuple(structures), leaves), None
+    )
     results, structure = jax.tree.flatten(result)
     return [*results, status], _Form(structure, leaf_axes(result, slot_axes))
 

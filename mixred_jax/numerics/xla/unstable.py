@@ -8,7 +8,7 @@ import functools
 import importlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -85,7 +85,7 @@ def cpu_options(*, quick_to_compile: bool = False) -> dict[str, object]:
     return options
 
 
-def put_beside(arrays: list[np.ndarray | Array], like: Array) -> list[Array]:
+def put_beside(arrays: Sequence[np.ndarray | Array], like: Array) -> list[Array]:
     """``jax.device_put`` to the one device of an uncommitted array, in a tenth of the time."""
 
     def put(x: np.ndarray) -> Array:
@@ -96,7 +96,7 @@ def put_beside(arrays: list[np.ndarray | Array], like: Array) -> list[Array]:
             where = like.sharding
             on = list(where.device_set)
             return [put(x) if isinstance(x, np.ndarray) else x for x in arrays]
-    return jax.device_put(arrays)
+    return jax.device_put(list(arrays))
 
 
 @functools.lru_cache(1024)
