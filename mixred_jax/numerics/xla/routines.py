@@ -74,7 +74,7 @@ def with_loops_rolled(result: Result) -> Result:
         return result
     (first, *rest), structure = jax.tree.flatten(result)
     corner = (np.zeros(2, np.int32),) * first.ndim
-    return structure.unflatten([first.at[corner].set(first[corner]), *rest])
+    return jax.tree.unflatten(structure, [first.at[corner].set(first[corner]), *rest])
 
 
 def as_routine(function: Callable[..., Result], *args: LaneTree) -> Result:
