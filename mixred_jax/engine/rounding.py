@@ -125,6 +125,8 @@ class Rounded(NamedTuple):
 
     def size(self, size: int) -> int:
         """The slots of a result that is to have ``size``."""
+        if self.sized_by is not None:
+            return self.lengths[self.sized_by]
         return _coarse(size, _COARSE_SIZES[: bisect.bisect(_COARSE_SIZES, self.lengths[0])])
 
     def run(
@@ -141,12 +143,11 @@ class Rounded(NamedTuple):
         if size is not None:
             leaves.append(np.full(math.prod(batch), size, np.int32) if batch else np.int32(size))
             structures.append(_LEAF)
-            packings = [
-                *packings,
-                Padding(size, self.size(size), rank),
-            ]  # which is where `SIZE` points
-        elif self.sized_by is not None:
+        # `SIZE` points to the last packing.
+        if self.sized_by is not None:
             packings = [*packings, packings[self.sized_by]]
+        elif size is not None:
+            packings = [*packings, Padding(size, self.size(size), rank)]
         compiled = _soon if on_cpu() else _portable
         launch = functools.partial(compiled, job, tuple(structures), slot_axes)
         parts = in_parts(launch, job, leaves) if batch else [launch(*leaves)]

@@ -63,7 +63,7 @@ def apply(
             setting may then depend on a length, and ``passes`` and ``holds`` only as functions of
             the lengths. If an axis is `SIZE`, the kernel builds ``size`` slots and fills at most
             ``wanted``, an argument that may be traced.
-        sized_by: In place of a ``size``, the mixture that has as many slots as `SIZE`, such as a
+        sized_by: The mixture that has as many slots as `SIZE` and as any ``size``, such as a
             refiner's start. The result's live slots must come first.
         usually_live: Beside ``slot_axes``, the length that traced code is quickest up to, if the
             verb knows what to expect.

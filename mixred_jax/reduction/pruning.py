@@ -34,6 +34,7 @@ from ..numerics.xla.lanes import (
     greatest,
     least_and_index,
     put,
+    ranks,
     running_total,
     select,
     slots,
@@ -132,7 +133,7 @@ def _prune(
     search = functools.partial(_survivors, size, by)
     wanted = (size if wanted is None else wanted) + jnp.zeros_like(mixture.ok, jnp.int32)
     kept, ok = choose(search, mixture.searchable, mixture.logs, mixture.floored, wanted, *limits)
-    labels = jnp.where(kept, running_total(kept.astype(jnp.int32)) - 1, -1)
+    labels = ranks(kept)
     return kept_as_they_are(mixture, labels, size, keep_mass, ok)
 
 
@@ -218,7 +219,7 @@ def among_best(
 def compacted(weights: Array, components: LaneTree, size: int) -> tuple[Array, LaneTree]:
     """The live slots, of which there are at most ``size``, followed by padding."""
     live = weights > 0
-    labels = jnp.where(live, running_total(live.astype(jnp.int32)) - 1, -1)
+    labels = ranks(live)
     return _placed(weights, components, labels, size)
 
 

@@ -20,7 +20,7 @@ from ..numerics.xla.lanes import (
     flat_places,
     least,
     put,
-    running_total,
+    ranks,
     select,
     slots,
     take,
@@ -190,7 +190,7 @@ def labels_of(history: History, weights: Array) -> Array:
     own = slots(weights) + jnp.zeros_like(weights, jnp.int32)
     roots = _roots_in_turn if on_cpu() and len(history.kept) else _roots_by_doubling
     root = choose(roots, own, history.kept, history.gone)
-    rank = running_total(((root == own) & (weights > 0)).astype(jnp.int32)) - 1
+    rank = ranks((root == own) & (weights > 0))
     return jnp.where(weights > 0, take(rank, root), -1)
 
 

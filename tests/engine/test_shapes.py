@@ -184,3 +184,13 @@ def test_an_eager_call_drops_empty_slots_and_puts_them_back(batch, monkeypatch):
     labels = np.asarray(result.labels)
     for k in np.ndindex(batch):
         assert_array_equal(labels[k], runnalls(weights[k], means[k], covariances[k], 3)[0])
+
+
+@pytest.mark.exhaustive
+def test_a_refiner_keeps_the_slots_of_a_start_that_is_longer_than_the_mixture():
+    weights, *parameters = random_arrays(0, (40,), 1)
+    mixture, divergence = mr.Mixture(weights, mr.Gaussian(*parameters)), mr.SquaredWasserstein()
+    start = mr.reduce(mixture, 96, divergence)
+    for verb in mr.polish, mr.refine:
+        result = verb(mixture, start, divergence)
+        np.testing.assert_allclose(result.mixture.weights, start.mixture.weights, strict=True)

@@ -151,6 +151,11 @@ def flat_places(index: Array) -> Array:
     return index * index.shape[-1] + jnp.arange(index.shape[-1], dtype=index.dtype)
 
 
+def ranks(mask: Array) -> Array:
+    """Along the first axis, how many marked entries come before each marked one; else -1."""
+    return jnp.where(mask, running_total(mask.astype(jnp.int32)) - 1, -1)
+
+
 def at_slots(x: Array, index: Array) -> Any:
     """``x.at[...]`` for one slot, or several, in each lane of ``x[..., n, lanes]``."""
     return x.at[..., index, jnp.arange(x.shape[-1], dtype=index.dtype)]

@@ -16,7 +16,7 @@ from ...engine.protocols import Weighted
 from ...numerics.xla.device import fenced, moved
 from ...numerics.xla.lanes import first, greatest, least, slots
 from ...numerics.xla.places import Blocked, cut, pasted, read
-from .merges import History, Until, cost_of, key_of, merged, no_pair
+from .merges import History, Until, cost_of, key_of, merged, no_pair, where_least
 from .rules import MergeRule
 from .tables import Layout, Tables
 
@@ -114,8 +114,7 @@ def _passed_over(search: _Search) -> tuple[Array, Array, Array]:
         i, j, keys, key, corner = carry
         tile = _updated_tile(keys, rows, i, j)
         keys, low = pasted(keys, (i, j), tile), least(least(tile))
-        # A plain choice between old and new would become a masked store, which can be slow.
-        corner = jnp.maximum(corner, jnp.where(low < key, (i * _ROW + j).astype(key.dtype), 0))
+        corner = where_least(corner, key, i * _ROW + j, low)
         following = i + _TILE * (j == i), jnp.where(j == i, 0, j + _TILE)
         return *following, keys, jnp.minimum(key, low), corner
 
@@ -169,16 +168,20 @@ def matrix_descent(
 
     def take_step(search: _Search) -> _Search:
         table, count = search.table, search.in_use
-        rows = jnp.where(count == most, 1, spare), jnp.where(count == most, count, spare + 1)
-        keys, key, corner = _passed_over(search._replace(keys=_priced(rule, layout, search, *rows)))
+        # The first step prices every row, and a later one only the newest component's.
+        is_first = count == most
+        start, stop = jnp.where(is_first, 1, spare), jnp.where(is_first, count, spare + 1)
+        keys = _priced(rule, layout, search, start, stop)
+        keys, key, corner = _passed_over(search._replace(keys=keys))
         step, idle = n - count, count > counts
         kept, gone = (jnp.where(idle, count - 1, x) for x in _places_of(keys, key, corner))
-        p, q = _pair_at(table, kept, gone)
-        line = jnp.minimum(p[-1], q[-1]), jnp.maximum(p[-1], q[-1]), jnp.where(idle, 0, key)[None]
-        new = *layout.tables(merged(rule, layout.state(p), layout.state(q))), line[0]
+        (*p, one_slot), (*q, other_slot) = _pair_at(table, kept, gone)
+        lower, upper = jnp.minimum(one_slot, other_slot), jnp.maximum(one_slot, other_slot)
+        new = *layout.tables(merged(rule, layout.state(p), layout.state(q))), lower
         table = _placed(table, [new, _block(table, count - 1)], [kept, gone])
-        record = pasted(search.record, (step,), jnp.concatenate(line)[None])
-        going = ~(until.ends(step, cost_of(line[2][0])) | (step + 1 >= until.steps)).all()
+        key = jnp.where(idle, 0, key)
+        record = pasted(search.record, (step,), jnp.concatenate([lower, upper, key[None]])[None])
+        going = ~(until.ends(step, cost_of(key)) | (step + 1 >= until.steps)).all()
         return _Search(table.with_part(spare, 0, new), keys, kept, gone, count - 1, record, going)
 
     keys = jnp.broadcast_to(zero + no_pair(zero), (spare + 1, spare + 1, lanes, 1))

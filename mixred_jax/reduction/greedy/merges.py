@@ -89,6 +89,12 @@ def cost_of(key: Array) -> Array:
     return lax.bitcast_convert_type(key, f"float{8 * key.dtype.itemsize}")
 
 
+def where_least(so_far: Array, key: Array, place: Array, new_key: Array) -> Array:
+    """Where the least key lies, once a search in rising places has met ``new_key`` at ``place``."""
+    # A plain choice between old and new would become a masked store, which can be slow.
+    return jnp.maximum(so_far, jnp.where(new_key < key, place.astype(so_far.dtype), 0))
+
+
 def pair_keys(rule: MergeRule, p: Weighted, q: Weighted) -> Array:
     """The keys of pairs, among which those with an empty slot do not exist."""
 

@@ -21,7 +21,7 @@ from ...numerics.elementary import bits
 from ...numerics.xla.device import fenced, in_single_kernel, moved
 from ...numerics.xla.lanes import slots, window
 from ...numerics.xla.places import Blocked, cut, pasted, read, write
-from .merges import History, Until, cost_of, key_of, merged, no_pair
+from .merges import History, Until, cost_of, key_of, merged, no_pair, where_least
 from .rules import MergeRule
 from .tables import Layout, Tables
 
@@ -79,8 +79,7 @@ class _Least(NamedTuple):
 
     def lowered(self, keys: Array, start: Array) -> "_Least":
         low = functools.reduce(jnp.minimum, jnp.split(keys, len(keys) // len(self.key)))
-        # A plain choice between old and new would become a masked store, which can be slow.
-        start = jnp.maximum(self.start, jnp.where(low < self.key, start, 0))
+        start = where_least(self.start, self.key, start, low)
         second = jnp.minimum(self.second, jnp.maximum(self.key, low))
         return _Least(jnp.minimum(self.key, low), start, second)
 
@@ -99,14 +98,14 @@ def _only(mask: Array, keys: Array) -> Array:
     return keys | jnp.where(mask, 0, no_pair(keys))
 
 
-def _corner(table: Blocked, place: Array) -> tuple[Array, Array]:
+def _block_and_offset(table: Blocked, place: Array) -> tuple[Array, Array]:
     width = jnp.asarray(table.width, place.dtype)
     return lax.div(place, width), lax.rem(place, width)
 
 
 @moved
 def _column(table: Blocked, place: Array) -> Tables:
-    return table.column(*_corner(table, place))
+    return table.column(*_block_and_offset(table, place))
 
 
 def _rows_at(rows: Array, start: Array, count: int) -> _Row:
@@ -165,7 +164,10 @@ def _priced(rule: MergeRule, layout: Layout, turn: _Turn, table: Blocked, keys: 
     def price(block: Array, keys: Array) -> Array:
         return pasted(keys, (block * table.width,), keys_of(one, table, block))
 
-    one, blocks = widened(turn.component), _corner(table, turn.counts.live + table.width - 1)[0]
+    one, blocks = (
+        widened(turn.component),
+        _block_and_offset(table, turn.counts.live + table.width - 1)[0],
+    )
     return lax.fori_loop(0 * blocks, blocks, price, keys)
 
 
@@ -231,7 +233,7 @@ def row_descent(
         turn, (last, its_row, origin), line = plan(search, inputs, count, until)
         table, rows = search.table, pasted(search.rows, (0, turn.freed), its_row)
         for place, column in (turn.freed, last), (turn.place, turn.component):
-            table = table.with_part(*_corner(table, place), column)
+            table = table.with_part(*_block_and_offset(table, place), column)
         for place in turn.last, turn.place:
             rows = pasted(rows, (0, place), jnp.broadcast_to(no_pair(rows), (4, 1, 1)))
         origins = write(write(search.origins, turn.freed, origin), turn.place, line[0])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -38,7 +38,7 @@ class Layout:
             rows[self._dtypes.index(dtype)].append(whole.reshape(math.prod(event), *rest))
         return tuple(map(jnp.concatenate, rows))
 
-    def state(self, tables: Tables) -> Weighted:
+    def state(self, tables: Sequence[Array]) -> Weighted:
         """Undo `tables`."""
         return self._state_from(lambda k, start, stop: lax.slice_in_dim(tables[k], start, stop))
 

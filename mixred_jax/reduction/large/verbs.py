@@ -23,7 +23,7 @@ from ...numerics.groups import Groups
 from ...numerics.types import Components, UserArray
 from ...numerics.xla.chunks import choose
 from ...numerics.xla.dispatch import Effort
-from ...numerics.xla.lanes import flip, pick, running_total, slots, take
+from ...numerics.xla.lanes import flip, pick, ranks, slots, take
 from ...numerics.xla.schedules import InTrace, OnHost, leaves_room, suits_the_host
 from ...numerics.xla.settings import own_settings
 from ..greedy.merges import History, packed
@@ -97,7 +97,7 @@ def _from_firsts(mixture: Screened, first: Array, size: int, divergence: InLanes
         # A user's `barycenter` sees all n weights for each group, so merge in pairs instead.
         history = History(first, own, jnp.zeros_like(mixture.weights))
         return from_history(mixture, history, size, divergence)
-    rank = running_total(((first == own) & live).astype(jnp.int32)) - 1
+    rank = ranks((first == own) & live)
     return from_labels(mixture, jnp.where(live, take(rank, first), -1), size, divergence)
 
 

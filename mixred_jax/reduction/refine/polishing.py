@@ -108,7 +108,7 @@ def _polish(
     max_sweeps: int,
 ) -> Reduction:
     *start, labels, given = operands
-    size, pruned = len(start[0].weights) if start else size, given.pruned_mass > 0
+    pruned = given.pruned_mass > 0
     unlabelled = (mixture.weights > 0) & (labels < 0)
     ok = mixture.ok & given.ok & (greatest(labels) < wanted) & (pruned | ~greatest(unlabelled))
     kept = mixture._replace(weights=jnp.where(unlabelled, 0, mixture.weights))
