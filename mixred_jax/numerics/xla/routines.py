@@ -64,17 +64,20 @@ def keep_out_of_routines() -> None:
         raise _RefusedError
 
 
-def with_loops_rolled(result: Result) -> Result:
-    """``result``, from a routine in which LLVM unrolls no loop.
+def with_loops_rolled(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Within a routine, ``function`` as one of its own in which LLVM unrolls no loop.
 
     It would unroll a loop over one vector and leave it scalar, which takes twice as long. XLA
-    turns that off for a scatter, and so for the whole of a routine that it links one into.
+    turns that off for a scatter, and so for the whole of a routine that it links one into. The
+    outer routine would not do: XLA splits one whose loop has large kernels to run side by side.
     """
-    if not (LINKS_ROUTINES and in_single_kernel()):
-        return result
-    (first, *rest), structure = jax.tree.flatten(result)
-    corner = (np.zeros(2, np.int32),) * first.ndim
-    return jax.tree.unflatten(structure, [first.at[corner].set(first[corner]), *rest])
+
+    def with_a_scatter(*args: LaneTree) -> Result:
+        (first, *rest), structure = jax.tree.flatten(function(*args))
+        corner = (np.zeros(2, np.int32),) * first.ndim
+        return jax.tree.unflatten(structure, [first.at[corner].set(first[corner]), *rest])
+
+    return single_kernel(with_a_scatter) if LINKS_ROUTINES and in_single_kernel() else function
 
 
 def as_routine(function: Callable[..., Result], *args: LaneTree) -> Result:

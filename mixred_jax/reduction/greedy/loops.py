@@ -10,6 +10,7 @@ Every loop is exact, and this module picks the one that suits the job:
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -86,11 +87,7 @@ def _descend(
         is_full = lanes % _vector(state) == 0
         in_step = on_cpu() and is_full and _suits_the_matrix(rule, n) and not _is_large(state)
         loop = functools.partial(_in_step if in_step else _one_by_one, rule, steps)
-        kept, gone, cost = as_routine(
-            lambda *given: with_loops_rolled(loop(*given)),
-            state,
-            until._replace(cost=until.cost / unit),
-        )
+        kept, gone, cost = as_routine(loop, state, until._replace(cost=until.cost / unit))
     cost = jnp.where(cost > 0, cost * unit, 0)
     made = slots(cost) < first(until.ends(slots(cost), cost))
     return History(jnp.where(made, kept, gone), gone, jnp.where(made, cost, 0))
@@ -119,10 +116,12 @@ def _width(rule: MergeRule, state: Weighted) -> int:
 def _one_by_one(rule: MergeRule, steps: int, state: Weighted, until: Until) -> History:
     layout, (n, lanes) = Layout(state), state.weight.shape
     tables = layout.tables(state)
+    one: Callable[..., History]
     if on_cpu() and not in_single_kernel() and _is_large(state) and n <= _LAZY_LIMIT:
         one = functools.partial(lazy_descent, rule, layout, steps)
     else:
         one = functools.partial(row_descent, rule, layout, _width(rule, state), steps)
+    one = with_loops_rolled(one)
     if lanes == 1:
         return History(*(x[:, None] for x in one(tables, pick(until, 0, -1))))
     apart = moved(lambda tables: tuple(jnp.moveaxis(x, -1, 0)[..., None] for x in tables))(tables)
@@ -141,5 +140,6 @@ def _in_step(rule: MergeRule, steps: int, state: Weighted, until: Until) -> Hist
         return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, width), -2, 0)
 
     parts = moved(lambda tree: jax.tree.map(split, tree))((layout.tables(state), until))
-    found = lax.map(lambda part: matrix_descent(rule, layout, steps, *part), parts)
+    one = with_loops_rolled(functools.partial(matrix_descent, rule, layout, steps))
+    found = lax.map(lambda part: one(*part), parts)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(steps, lanes), found)
