@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .device import in_single_kernel, moved
+from .unstable import LINKS_ROUTINES
 
 Tree = TypeVar("Tree")
 
@@ -70,6 +71,14 @@ class Blocked(NamedTuple):
 
     def block(self, block: Array | int) -> tuple[Array, ...]:
         return tuple(cut(x, (block,), (1,))[0] for x in self.tables)
+
+    def near(self, block: Array) -> tuple["Blocked", Array]:
+        """The tables and the block to take `rows` from: these, or a copy of that block alone."""
+        # XLA splits a linked routine in which several kernels read a large table side by side.
+        if LINKS_ROUTINES and self.tables[0].shape[1] > 3 * _MOST_FUSED:
+            copy = moved(Blocked.block)(self, block)
+            return Blocked(tuple(x[None] for x in copy)), jnp.zeros((), block.dtype)
+        return self, block
 
     def rows(self, block: Array, table: int, start: int, stop: int) -> Array:
         """Some of a block's numbers, in the form that arithmetic reads quickest."""

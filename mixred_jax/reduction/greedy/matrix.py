@@ -16,6 +16,7 @@ from ...engine.protocols import Weighted
 from ...numerics.xla.device import fenced, moved
 from ...numerics.xla.lanes import first, greatest, least, slots
 from ...numerics.xla.places import Blocked, cut, pasted, read
+from ...numerics.xla.routines import with_loops_rolled
 from .merges import History, Until, cost_of, key_of, merged, no_pair, where_least
 from .rules import MergeRule
 from .tables import Layout, Tables
@@ -72,13 +73,16 @@ def _priced(rule: MergeRule, layout: Layout, search: _Search, start: Array, stop
     def keys_of(one: Weighted, table: Blocked, place: Array) -> Array:
         return key_of(rule.cost(one, layout.state_at(table, place)))[None, None]
 
+    @with_loops_rolled  # since large components can make XLA split the routine round it
+    def against(one: Weighted, table: Blocked, row: Array, count: Array, keys: Array) -> Array:
+        def pair(place: Array, keys: Array) -> Array:
+            return pasted(keys, (row, place), keys_of(one, table, place))
+
+        return lax.fori_loop(0 * row, count, pair, keys)
+
     def price(row: Array, keys: Array) -> Array:
         one = moved(layout.state_at)(search.table, row)
-
-        def pair(place: Array, keys: Array) -> Array:
-            return pasted(keys, (row, place), keys_of(one, search.table, place))
-
-        return lax.fori_loop(0 * row, jnp.minimum(row, search.in_use), pair, keys)
+        return against(one, search.table, row, jnp.minimum(row, search.in_use), keys)
 
     return lax.fori_loop(start, stop, price, search.keys)
 

@@ -44,7 +44,7 @@ class Layout:
 
     def state_at(self, table: Blocked, block: Array) -> Weighted:
         """The state in one block."""
-        return self._state_from(functools.partial(table.rows, block))
+        return self._state_from(functools.partial(Blocked.rows, *table.near(block)))
 
     def _state_from(self, rows_of: Callable[[int, int, int], Array]) -> Weighted:
         """The state whose leaves are ``rows_of(table's index, start, stop)``."""
