@@ -47,12 +47,6 @@ def is_elementary(components: Gaussian | DiagonalGaussian) -> bool:
     return diagonal or components.mean.shape[-1] <= _ELEMENTARY_DIMENSION
 
 
-def likeness_operations(mixture: Mixture) -> int:
-    """Roughly the arithmetic of one likeness, or of any other pass over a pair's covariances."""
-    d, full = mixture.components.mean.shape[-1], isinstance(mixture.components, Gaussian)
-    return 40 + 3 * mixture.components.numbers + full * d**3 // 3
-
-
 def matched(p: Weighted, q: Weighted) -> Components:
     """The moment match of two weighted Gaussians."""
     a, b, mass = p.item, q.item, p.weight + q.weight

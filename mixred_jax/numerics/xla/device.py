@@ -51,8 +51,8 @@ def fenced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 def single_kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Compile ``function``, loops and all, into one CPU routine with no launches inside it.
 
-    XLA does this by itself for the smallest loops. It cannot hold a scatter, a sort or a library
-    call.
+    XLA does this by itself for the smallest loops. It cannot hold a sort, a library call or, before
+    jax 0.12.1, a scatter.
     """
 
     def inside(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
